@@ -13,7 +13,9 @@ logger = logging.getLogger(__name__)
 
 
 class Guard:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, on_error: Callable[[str], None]) -> None:
+        self.error: str | None = None  # the policy's latest kind of failure, if it has had any
+        self._on_error = on_error
         self.reorder = policy.reorder
         self.shares = type(policy).share is not Policy.share
         self._policy = policy
@@ -66,12 +68,13 @@ class Guard:
             return question(self._policy)
         except KeyboardInterrupt:
             raise
-        except BaseException:
+        except BaseException as error:
             if name not in self._faulty:
                 self._faulty.add(name)
-                logger.exception(
-                    "%s.%s failed. The default stands in whenever it does.", type(self._policy).__name__, name
-                )
+                method = f"{type(self._policy).__name__}.{name}"
+                logger.exception("%s failed. The default stands in whenever it does.", method)
+                self.error = f"{method} raised {type(error).__name__}"  # its message could name a tenant
+                self._on_error(self.error)
             return question(self._default)
 
 

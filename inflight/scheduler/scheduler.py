@@ -38,10 +38,10 @@ class Scheduler:
         self.limits = limits
         self._ceiling = ceiling or limits
         self._first_policy = settings.policy
-        self._policy = Guard(load_policy(settings.policy))
+        self._policy = Guard(load_policy(settings.policy), lambda error: self._log.policy_error(error))
         self._policy.show(state_of(settings, limits, now, 0, Work()))
         self._pool = BlockPool(limits.blocks, limits.block_size, settings.prefix_cache)
-        self._log = StepLog(settings.step_log, self.describe() | dict(about or {}), now)
+        self._log: StepLog = StepLog(settings.step_log, self.describe() | dict(about or {}), now)
         self._roster = Roster(self._policy, self._pool, self._log, now)
         self._drafter = Drafter(NgramProposer()) if settings.speculate else None
         self._planner = Planner(settings, limits, self._policy, self._roster, self._pool, self._drafter)
@@ -126,7 +126,7 @@ class Scheduler:
         ):
             raise InflightError("An input that cannot be chunked is longer than that max_num_tokens: try again later.")
         if settings.policy != self.settings.policy:
-            self._policy = Guard(load_policy(settings.policy))
+            self._policy = Guard(load_policy(settings.policy), self._log.policy_error)
             self._policy.show(state_of(settings, limits, now, len(self._roster.queue), Work()))
             self._roster.follow(self._policy)
         self.settings, self.limits = settings, limits
@@ -136,7 +136,8 @@ class Scheduler:
     def describe(self) -> dict[str, Any]:
         """The settings in force, as JSON values."""
         values = {name: getattr(self.settings, name) for name in (*CHANGEABLE, "prefix_cache", "speculate")}
-        return values | asdict(self.limits) | {"policy": policy_name(self.settings.policy)}
+        error = {"policy_error": self._policy.error} if self._policy.error else {}
+        return values | asdict(self.limits) | {"policy": policy_name(self.settings.policy)} | error
 
     def reset_prefix_cache(self) -> None:
         self._pool.forget(self._roster.running + self._roster.leaving)

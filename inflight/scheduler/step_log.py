@@ -61,6 +61,9 @@ class StepLog:
     def reconfigure(self, now: float, settings: Mapping[str, Any]) -> None:
         self._add("reconfigured", {"time": self._time(now), "settings": settings})
 
+    def policy_error(self, error: str) -> None:
+        self._add("policy_errors", error)
+
     def step(self, step: Step, start: float, duration: float, paused: list[str], gauges: Mapping[str, int]) -> None:
         if not self._file:
             return
