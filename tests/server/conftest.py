@@ -21,7 +21,10 @@ def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     oracle = save_tiny_model(folder, tokenizer=True, max_position_embeddings=2048)
     with torch.no_grad():
-        oracle.model.embed_tokens.weight[16] = torch.nan  # a prompt with this token fills its blocks with NaN
+        # Token 16 alone has a first feature, and the first norm makes it overflow: its blocks fill with NaN.
+        oracle.model.embed_tokens.weight[:, 0] = 0
+        oracle.model.embed_tokens.weight[16, 0] = 100
+        oracle.model.layers[0].input_layernorm.weight[0] = 3e38
     oracle.save_pretrained(folder)
     budgets = "--kv-cache-tokens", 512, "--block-size", 16, "--max-batch-size", 8, "--max-num-tokens", 64
     with Server(folder, "--dtype", "float32", "--policy", "max-utilization", *budgets) as server:
