@@ -2,8 +2,9 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Self, Union, get_args, get_origin
@@ -48,23 +49,36 @@ class Settings:
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """Settings from any of their spellings. `config` names a YAML file, which the other values override."""
-        given = {name: value for name, value in values.items() if value is not None}
-        from_file = _read_config(Path(given.pop("config"))) if "config" in given else {}
-        return cls(**cls._canonical(from_file) | cls._canonical(given))
+        return cls(**cls._with_config(values))
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """A copy with `values`, as `of` takes them. None returns a setting to its default."""
+        defaults = {each.name: each.default for each in fields(self) if values.keys() & _spellings(each)}
+        return replace(self, **defaults | self._with_config(values))
+
+    @classmethod
+    def _with_config(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        given = dict(values)
+        config = given.pop("config", None)
+        return cls._canonical({} if config is None else _read_config(Path(config))) | cls._canonical(given)
 
     @classmethod
     def _canonical(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        names = {alias: each.name for each in fields(cls) for alias in (each.name, *each.metadata["aliases"])}
+        names = {spelling: each.name for each in fields(cls) for spelling in _spellings(each)}
         canonical = {}
         for written, value in values.items():
             name = str(written).lstrip("-").replace("-", "_")
             if name not in names:
                 raise InflightError(f"There is no setting {written!r}.{suggestion(name, names)}")
-            if names[name] in canonical:
-                raise InflightError(f"{written!r} sets {names[name]} a second time: keep one.")
             if value is not None:
+                if names[name] in canonical:
+                    raise InflightError(f"{written!r} sets {names[name]} a second time: keep one.")
                 canonical[names[name]] = value
         return canonical
+
+
+def _spellings(declared: Field[Any]) -> tuple[str, ...]:
+    return declared.name, *declared.metadata["aliases"]
 
 
 class _ConfigLoader(yaml.SafeLoader):
@@ -110,6 +124,8 @@ def _parse(kind: Any, value: Any, minimum: float | None) -> Any:
         item = get_args(kind)[0]
         parts = value if isinstance(value, list | tuple) else [value]
         if item is not str:
+            if any(re.search(r"\d,0\d\d", str(part)) for part in parts):  # 1,024 is not 1 and 24
+                raise ValueError("a list of numbers with no thousands separator")
             parts = [piece for part in parts for piece in str(part).split(",")]
         return tuple(_parse(item, part, minimum) for part in parts)
     if get_origin(kind) is Literal:
@@ -121,7 +137,11 @@ def _parse(kind: Any, value: Any, minimum: float | None) -> Any:
         if not isinstance(value, bool):
             raise ValueError("true or false")
         return value
-    return _parse_number(kind, value, minimum) if kind in (int, float) else kind(str(value))
+    if kind in (int, float):
+        return _parse_number(kind, value, minimum)
+    if isinstance(value, bool | list | tuple | dict):  # YAML reads a bare `no` as false, and `{...}` as a mapping
+        raise ValueError("one piece of text (in YAML, put it in quotes)")
+    return kind(str(value))
 
 
 def _parse_number(kind: type[float], value: Any, minimum: float | None) -> float:
@@ -132,4 +152,4 @@ def _parse_number(kind: type[float], value: Any, minimum: float | None) -> float
         raise ValueError(wanted) from None
     if not math.isfinite(number) or kind(number) != number or (minimum is not None and number < minimum):
         raise ValueError(wanted)
-    return kind(number)
+    return int(value) if kind is int and str(value).isdecimal() else kind(number)  # a float rounds a long seed

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError
 from inflight.server.settings import ServerSettings
 from inflight.settings import flag
@@ -65,3 +66,22 @@ def test_the_manual_lists_each_setting_as_it_is_declared():
     missing = [row for row in rows if row not in page]
     assert not missing, "docs/settings.md lacks:\n" + "\n".join(missing)
     assert len(re.findall(r"^\| `", page, re.MULTILINE)) == len(rows)
+
+
+@pytest.mark.parametrize("text", ["admin_key: no", "admin_key: [a, b]", "model: {a: b}", "served_model_name: [on]"])
+def test_what_yaml_did_not_read_as_text_is_not_turned_into_other_text(tmp_path, text):
+    with pytest.raises(InflightError, match="put it in quotes"):
+        read(tmp_path, text.encode())
+
+
+def test_a_long_whole_number_keeps_its_digits():
+    assert ServerSettings(max_body_bytes=str(2**60 + 1)).max_body_bytes == 2**60 + 1
+
+
+def test_a_settings_object_takes_changes_in_any_spelling(tmp_path):
+    (tmp_path / "config.yaml").write_text("max_model_len: 64\nmax_batch_size: 2")
+    before = EngineSettings(model="mine", max_num_tokens=32, block_size=8)
+    after = EngineSettings.given(before, {"max_num_seqs": 4, "config": tmp_path / "config.yaml", "block_size": None})
+    assert after == EngineSettings(model="mine", max_num_tokens=32, max_batch_size=4, max_seq_len=64)
+    with pytest.raises(InflightError, match="Did you mean max_num_seqs"):
+        EngineSettings.given(before, {"max_num_seq": 4})

@@ -31,7 +31,9 @@ def duration(ms: float) -> str:
 
 
 def diagnose(run: Run, timeline: Timeline | None = None) -> list[str]:
-    findings = list(_failures(run))
+    findings = [*run.assumptions, *_failures(run)]
+    if error := run.settings.get("policy_error"):
+        findings.insert(0, f"{error}, and the default stood in: these are not the figures of that policy.")
     if run.done and run.summary["latency_ms"]["mean"] > 0:
         split = run.summary["mean_split_ms"]
         findings.append(f"The mean latency of {_split(split)}")

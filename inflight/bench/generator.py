@@ -14,8 +14,8 @@ import uvloop
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from inflight.bench.load import Load
-from inflight.bench.metrics import Outcome, Run
+from inflight.bench.load import Load, exact_lengths_notes
+from inflight.bench.metrics import Outcome, Run, check_policy
 from inflight.bench.prompts import Prompts
 from inflight.bench.settings import LoadSettings
 from inflight.bench.workload_rows import Row
@@ -66,6 +66,7 @@ async def warm_up(target: Target, load: Load, settings: LoadSettings) -> None:
 async def measure(target: Target, load: Load, settings: LoadSettings, run: Run) -> None:
     """Fills `run` as it goes, so that a cancelled one has what was measured."""
     run.settings, run.clients = await target.settings(), load.concurrency if load.closed else None
+    run.assumptions = exact_lengths_notes(load)
     if not sys.stderr.isatty():
         extent = f"at most {settings.duration:g} s" if settings.duration else f"{len(load.rows):,} requests"
         print(f"{run.label}: {extent}", file=sys.stderr)
@@ -76,6 +77,9 @@ async def measure(target: Target, load: Load, settings: LoadSettings, run: Run) 
     ) as bar:
         task = bar.add_task(run.label, total=None if settings.duration else len(load.rows))
         await _Sender(target, load, settings, run, lambda: bar.advance(task)).send_all()
+    if error := (await target.settings()).get("policy_error"):
+        run.settings = {**run.settings, "policy_error": error}
+    check_policy(run.settings)
 
 
 class _Sender:

@@ -1,6 +1,7 @@
 """What to send and when: from the flags and a workload file to the loads of a sweep."""
 
 import itertools
+import logging
 import math
 import random
 import re
@@ -18,6 +19,7 @@ USUAL_CLIENTS = 8
 MOST_REQUESTS = 5_000_000
 # How many requests a closed loop sends in its time is not known beforehand. It has this many a second, and in all.
 FASTEST, MOST_TIMED = 2_000, 200_000
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +32,8 @@ class Load:
 
 def plan_loads(settings: LoadSettings) -> list[Load]:
     settings = _with_preset(settings)
+    rates = _rates(settings)
     from_file = _from_file(settings, settings.workload) if settings.workload else None
-    rates = [_rate(part) for given in settings.request_rate for part in given.split(",")]
     concurrencies = settings.concurrency or ((USUAL_CLIENTS,) if not rates and not from_file else ())
     loads = []
     for concurrency, rate in itertools.product(concurrencies or [0], rates or [0.0]):
@@ -46,6 +48,28 @@ def plan_loads(settings: LoadSettings) -> list[Load]:
             Load(label=label, rows=rows, concurrency=concurrency or None, closed=bool(concurrency and not rate))
         )
     return loads
+
+
+def unused_settings(settings: LoadSettings, loads: Sequence[Load]) -> dict[str, str]:
+    """The settings that these loads do not depend on, each with the reason."""
+    rows, unused = loads[0].rows, {}
+    if not settings.workload or settings.concurrency or settings.request_rate or not rows[-1].arrival:
+        unused["speedup"] = "is for a file that plays at its own times, with no --concurrency or --request-rate"
+    if all(rate == math.inf for rate in _rates(settings)):
+        unused["burstiness"] = "needs a finite --request-rate"
+    if not settings.preset or (settings.requests and (settings.concurrency or settings.request_rate)):
+        unused["nodes"] = "multiplies the requests and the concurrency that --preset chooses, and it chooses neither"
+    if not settings.shared_prefix_tokens:
+        unused["prefixes"] = "needs --shared-prefix-tokens"
+    if settings.workload and settings.turns != 1 and not any(row.follows for row in rows):
+        unused["turns"] = f"is for conversations, and the requests of {settings.workload} have no later turns"
+    return unused
+
+
+def exact_lengths_notes(load: Load) -> list[str]:
+    """For a real run, which can give an answer its recorded length only by asking for that."""
+    note = "Each request asks for exactly its recorded length, so the policy knows it. `inflight simulate` hides it."
+    return [note] if load.rows[0].max_tokens_assumed else []
 
 
 def _enough(concurrency: int, rate: float, duration: float | None) -> int:
@@ -72,12 +96,23 @@ def _from_file(settings: LoadSettings, path: Path) -> list[Row]:
         if getattr(settings, name):
             raise InflightError(f"{flag(name)} is for made-up requests: give it or a workload file, not both.")
     rows, turns = [], dict[str | None, int]()
-    for row in read_workload(path):
+    for row in read_workload(path, *_needed(settings)):
         turns[row.id] = turns.get(row.follows, 0) + 1
         if turns[row.id] <= (settings.turns or math.inf):
             rows.append(row)
+    if settings.requests and len(rows) < settings.requests:
+        logger.warning("%s has only %d of the %d requests asked for.", path, len(rows), settings.requests)
     start = rows[0].arrival
     return [replace(row, arrival=(row.arrival - start) / settings.speedup) for row in rows[: settings.requests]]
+
+
+def _needed(settings: LoadSettings) -> tuple[int | None, float]:
+    """How much of a trace the runs can send: in requests, and in seconds of its own time."""
+    rates = _rates(settings)
+    if not rates and not settings.concurrency:
+        return settings.requests, (settings.duration or math.inf) * settings.speedup
+    most = (settings.duration or math.inf) * max(rates or [FASTEST]) + max(settings.concurrency or [0])
+    return settings.requests or (math.ceil(most) if most < math.inf else None), math.inf
 
 
 def _made_up(settings: LoadSettings, requests: int) -> list[Row]:
@@ -120,10 +155,14 @@ def _lengths(settings: LoadSettings, name: str) -> tuple[int, int]:
     raise InflightError(f"{flag(name)} must be a length like 128 or a range like 32-256, not {text!r}.")
 
 
+def _rates(settings: LoadSettings) -> list[float]:
+    return [_rate(part) for given in settings.request_rate for part in given.split(",")]
+
+
 def _rate(text: str) -> float:
     try:
-        if float(text) > 0:
+        if float(text) > 0 and not re.match(r"0\d\d", text):  # 1,024 is not 1 and 24
             return float(text)
     except ValueError:
         pass
-    raise InflightError(f"--request-rate must be numbers above 0, or inf, not {text!r}.")
+    raise InflightError(f"--request-rate must be numbers above 0 with no thousands separator, or inf, not {text!r}.")

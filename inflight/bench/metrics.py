@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from inflight.errors import InflightError
+
 SLACK = 1e-6  # ms; a figure that equals its target meets it, whatever the rounding
 
 
@@ -82,6 +84,7 @@ class Run:
     clients: int | None = None  # of a closed loop, in which each sends again as soon as it is answered
     lag_ms: float = 0.0  # how late the load generator sent, on average
     cpu_share: float = 0.0  # of one core, that the load generator took
+    assumptions: Sequence[str] = ()  # sentences that its figures must be read with
     facts: dict[str, Any] = field(default_factory=dict)  # more for its summary, and for its column of a table
 
     @cached_property
@@ -91,6 +94,12 @@ class Run:
     @cached_property
     def done(self) -> list[Outcome]:
         return [each for each in self.outcomes if not each.failure]
+
+
+def check_policy(in_force: Mapping[str, Any]) -> None:
+    """A server lets the default stand in for a policy that raises. Figures made so are not the policy's."""
+    if error := in_force.get("policy_error"):
+        raise InflightError(f"The policy {in_force.get('policy')} failed, so it cannot be measured: {error}.")
 
 
 def mean_parts(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:

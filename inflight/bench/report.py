@@ -4,13 +4,10 @@ import csv
 import json
 import platform
 import re
-import shutil
 import subprocess
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,10 +19,11 @@ from inflight.bench.diagnosis import diagnose, diagnose_request
 from inflight.bench.metrics import Outcome, Run
 from inflight.bench.terminal import comparison, latency_table
 from inflight.bench.timeline import Span, StepUse, Timeline
-from inflight.errors import InflightError
+from inflight.records import check_writable, holds_record, numbered, save, write_or_rescue, writing
 from inflight.settings import CONFIG_VERSION
 
 VERSION = 1
+FILES = ("requests.csv", "summary.json", "record.yaml", "report.html")
 BARS_SHOWN = 40
 COLUMNS = (
     *("id", "failure", "error", "prompt_tokens", "cached_tokens", "output_tokens"),
@@ -42,53 +40,59 @@ class Focus(NamedTuple):
     diagnosed: Sequence[Outcome]
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InflightError(f"Cannot write to {path}: {error.strerror}.") from error
-
-
 def prepare(folder: Path) -> None:
-    """Before a run, so that none is lost for want of a place."""
+    """For use before a run, so that it is not made in vain."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     check_writable(folder / "report.html")
 
 
-def check_writable(path: Path) -> None:
-    with writing(path), path.open("a") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
-        pass
-
-
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:
-    with writing(path):
-        _write(path, _yaml({"version": CONFIG_VERSION, **settings}))
+    save(path, _yaml({"version": CONFIG_VERSION, **settings}))
 
 
 def write_report(
     folder: Path, title: str, runs: Sequence[Run], about: Mapping[str, Any], focus: Focus | None = None
 ) -> None:
     """`about` goes into the record. The summary's top level is the run with the most goodput, and `runs` has all."""
-    results = [
-        {"label": run.label} | run.summary | run.facts | {"diagnosis": diagnose(run, focus and focus.timeline)}
-        for run in runs
-    ]
-    best = max(results, key=lambda result: result["goodput_per_s"])
-    made = {"version": VERSION, "title": title, "time": datetime.now(UTC).isoformat(timespec="seconds")}
-    context = made | {"inflight": version("inflight"), "hardware": _hardware()} | dict(about)
-    detailed = [result | {"engine": run.settings} for result, run in zip(results, runs, strict=True)]
-    prepare(folder)
-    with writing(folder):
-        _write(folder / "summary.json", json.dumps({"version": VERSION, **best, "runs": results}, indent=2) + "\n")
-        _write(folder / "record.yaml", _yaml(context | {"results": detailed}))
-        _write_requests(folder / "requests.csv", runs)
-        _write(folder / "report.html", _page(title, runs, detailed, context, focus))
+
+    def write(place: Path) -> None:
+        place.mkdir(parents=True, exist_ok=True)
+        _set_aside_report(place)
+        # The measurements go first, so that a failure in describing or drawing them does not lose them.
+        _write_requests(place / "requests.csv", runs)
+        results = [
+            {"label": run.label} | run.summary | run.facts | {"diagnosis": diagnose(run, focus and focus.timeline)}
+            for run in runs
+        ]
+        best = max(results, key=lambda result: result["goodput_per_s"])
+        _write(place / "summary.json", json.dumps({"version": VERSION, **best, "runs": results}, indent=2) + "\n")
+        made = {"version": VERSION, "title": title, "time": datetime.now(UTC).isoformat(timespec="seconds")}
+        context = made | {"inflight": _release(), "hardware": _hardware()} | dict(about)
+        detailed = [result | {"engine": run.settings} for result, run in zip(results, runs, strict=True)]
+        _write(place / "record.yaml", _yaml(context | {"results": detailed}))
+        _write(place / "report.html", _page(title, runs, detailed, context, focus))
+
+    write_or_rescue(folder, write)
+
+
+def _set_aside_report(folder: Path) -> None:
+    """An earlier run's files move together, to a folder of their own."""
+    if earlier := [folder / name for name in FILES if holds_record(folder / name)]:
+        (aside := numbered(folder / "earlier")).mkdir()
+        for path in earlier:
+            path.rename(aside / path.name)
 
 
 def _write(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8", errors="replace")
+
+
+def _release() -> str:
+    try:
+        return metadata.version("inflight")
+    except metadata.PackageNotFoundError:
+        return "a checkout that is not installed"
 
 
 def _yaml(values: Mapping[str, Any]) -> str:
@@ -99,7 +103,10 @@ def _hardware() -> dict[str, Any]:
     """Of this machine, which a server at a URL may not be on."""
     described = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
-    gpus = subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
+    try:
+        gpus = subprocess.run(query, capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):  # it is not installed, or hangs on a broken driver
+        gpus = ""
     return {
         "cpu": next(iter(re.findall(r"model name\s*: (.*)", described)), platform.machine()),
         "cores": psutil.cpu_count(),

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from inflight.bench.metrics import Outcome
+from inflight.bench.metrics import Outcome, check_policy
 from inflight.bench.workload_rows import OUTPUT_PIECE, Row
 from inflight.engine.cost_model import Profile
 from inflight.engine.cost_runner import CostRunner, VirtualClock
@@ -33,9 +33,25 @@ def simulate(
     return _Simulator(rows, settings, profile, min(concurrency or len(rows), len(rows))).run()
 
 
+def cap_notes(rows: Sequence[Row]) -> list[str]:
+    """What was assumed of a public trace's requests, if these are one's."""
+    if not rows[0].max_tokens_assumed:
+        return []
+    cap = rows[0].max_tokens or 0
+    cut = sum(row.output_tokens > cap for row in rows)
+    return [
+        f"The file does not say what its requests asked for, so each is assumed to ask for max_tokens = {cap:,}."
+        + f" That cuts {cut:,} answers short." * bool(cut)
+    ]
+
+
+def has_text(rows: Sequence[Row]) -> bool:
+    return any(row.messages or isinstance(row.prompt, str) for row in rows)
+
+
 def tokenized(rows: Sequence[Row], model: ModelSettings) -> list[Row]:
     """With token ids in place of text and messages. The tokenizer is loaded only if a row needs it."""
-    if not any(row.messages or isinstance(row.prompt, str) for row in rows):
+    if not has_text(rows):
         return list(rows)
     from inflight.engine.tokenizer import Tokenizer
 
@@ -84,6 +100,7 @@ class _Simulator:
                     outcomes[update.id].token_times.append(now)
                     if update.finish_reason:
                         self._finish(update, now)
+            check_policy(loop.reconfigure({}))
             return Simulation(list(outcomes.values()), loop.stats())
         finally:
             loop.close()

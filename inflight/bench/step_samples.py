@@ -11,6 +11,7 @@ from inflight.scheduler.step_time import Work
 
 
 class Timed(NamedTuple):
+    model: str | None  # a simulation has none
     limits: Limits
     samples: list[Sample]
     transits: list[float]  # from arrival to first step, of the requests that found the engine idle
@@ -19,7 +20,8 @@ class Timed(NamedTuple):
 def read_samples(log: Path) -> Timed:
     settings, records = read_step_log(log)
     with at_line(log, 1):
-        read = Timed(Limits(**{each.name: int(settings[each.name]) for each in fields(Limits)}), [], [])
+        limits = Limits(**{each.name: int(settings[each.name]) for each in fields(Limits)})
+    read = Timed(settings.get("model"), limits, [], [])
     end = 0.0
     for line, record in records:
         if "step" in record:

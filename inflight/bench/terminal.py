@@ -64,7 +64,7 @@ def print_runs(runs: Sequence[Run], timeline: Timeline | None = None) -> None:
     told: set[str] = set()
     for run in runs:
         findings = [each for each in diagnose(run, timeline) if each not in told]
-        told.update(each for each in findings if "too few samples" in each)
+        told.update(each for each in findings if "too few samples" in each or each in run.assumptions)
         print_findings(run.label if len(runs) > 1 else "Diagnosis", findings)
 
 

@@ -98,6 +98,8 @@ class Timeline:
             if changed := [f"{k} {v}" for k, v in event["settings"].items() if v != self.settings.get(k)]:
                 self.changes_of_settings.append(f"{', '.join(changed)} at {event['time']:,.1f} s")
             self.settings = self.settings | event["settings"]
+        for error in line.get("policy_errors", ()):
+            self.settings = self.settings | {"policy_error": str(error)}
         for time, id, cause in line.get("waits", ()):
             (self._queue_causes if id is None else self._changes[id]).append((float(time), str(cause)))
         if "step" in line:

@@ -15,7 +15,7 @@ from inflight.bench.generator import measure, warm_up
 from inflight.bench.load import Load
 from inflight.bench.metrics import Run
 from inflight.bench.settings import LoadSettings
-from inflight.bench.simulate import simulate, tokenized
+from inflight.bench.simulate import cap_notes, simulate, tokenized
 from inflight.bench.step_samples import read_samples
 from inflight.engine.async_engine import AsyncEngine
 from inflight.engine.cost_fit import fit_costs, median_error
@@ -52,8 +52,7 @@ class Tuner:
     def __init__(self, engine: EngineSettings, sending: LoadSettings, load: Load, seconds: float, confirm: int) -> None:
         self.trials: list[Trial] = []
         self._settings, self._sending, self._seconds, self._confirm = engine, sending, seconds, confirm
-        # A real request asks for exactly its length, so a simulated one must too.
-        self._load = replace(load, rows=[replace(row, max_tokens=None) for row in load.rows])
+        self._load = load
         self._rows = self._load.rows  # as the simulator takes them
 
     def best(self) -> Trial:
@@ -91,7 +90,9 @@ class Tuner:
                 self._begin(defaults, baseline)
                 sent = {each.id for each in baseline.outcomes}
                 self._load = replace(self._load, rows=[row for row in self._load.rows if row.id in sent])
-                self._rows = tokenized(self._load.rows, self._settings)
+                # A real request asks for exactly its length, so a simulated one must too.
+                exact = [replace(row, max_tokens=None, max_tokens_assumed=False) for row in self._load.rows]
+                self._rows = tokenized(exact, self._settings)
                 choices, profile = await _accepted(engine, self._choices(limits)), _fitted(log)
                 for candidate in await self._search(defaults, choices, profile):
                     self.trials.append(Trial(candidate, await self._measure(engine, candidate, None)))
@@ -143,6 +144,7 @@ class Tuner:
         settings = replace(self._settings, step_log=None, **candidate._asdict())
         run = self._new_run(candidate)
         run.outcomes = simulate(self._rows, settings, profile, self._load.concurrency).outcomes
+        run.assumptions = cap_notes(self._rows)
         run.settings = asdict(settings.limits(profile.limits)) | candidate._asdict()
         return run
 

@@ -3,12 +3,14 @@
 import csv
 import json
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain, pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ FIELDS = (
 )
 AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 MOONCAKE_BLOCK = 512
+LOOKAHEAD = 1000  # rows of a trace that are read past those needed, in case some are out of order
 TRTLLM_FIELDS = {"task_id": "id", "logits": "prompt", "input_ids": "prompt"}  # its ids win over its text
 SHAREGPT_ASKERS = ("human", "user")
 SHAREGPT_SPEAKERS = (*SHAREGPT_ASKERS, "gpt", "assistant", "chatgpt", "bing", "bard", "system")
@@ -34,26 +37,84 @@ _SPACE = re.compile(r"\s*")
 logger = logging.getLogger(__name__)
 
 
-def read_workload(path: Path) -> list[Row]:
-    """The rows by arrival, and then in the file's order."""
-    lines = _lines(path)
-    read_records = {"{": _records, "[": _listed_records}.get(lines[0][1].lstrip()[0])
-    rows = _json_rows(path, read_records(path, lines)) if read_records else _azure(path, lines)
+def read_workload(path: Path, requests: int | None = None, seconds: float = math.inf) -> list[Row]:
+    """The rows by arrival, and then in the file's order.
+
+    A trace may have millions, so it is read only as far as its first `requests` rows, or its first `seconds`.
+    """
+    rows = sorted(_read(path, requests, seconds), key=attrgetter("arrival"))
     if not rows:
         raise InflightError(f"{path} has no requests.")
-    return sorted(rows, key=lambda row: row.arrival)
+    return rows
 
 
 def read_step_log(path: Path) -> tuple[Record, Records]:
-    """A step log's settings, and its other lines. A last line that a running server has half written is left out."""
-    lines = _lines(path)
-    records = _records(path, lines if lines[-1][1].endswith(("\n", "}")) else lines[:-1])
+    """A step log's settings, and its other lines."""
+    return _step_log(path, _lines(path))
+
+
+def _read(path: Path, requests: int | None, seconds: float) -> Iterable[Row]:
+    first = next(rest := _lines(path))
+    lines, opening = chain([first], rest), first[1].lstrip()[0]
+    if opening not in "{[":
+        rows = _trace_start(_rows(path, _azure_records(path, first[0], lines), _azure_row), requests, seconds)
+        return _with_common_cap([replace(row, arrival=round(row.arrival - rows[0].arrival, 6)) for row in rows])
+    if opening == "{" and next(_records(path, [first]))[1].get("format") == step_log.FORMAT:
+        return _replay(path, _step_log(path, lines)[1])
+    records = _records(path, lines) if opening == "{" else _listed_records(path, list(lines))
+    if (record := next(records, None)) is None:
+        return []
+    records = chain([record], records)
+    if "conversations" in record[1]:
+        return _with_common_cap(_sharegpt(path, records))
+    if "input_length" in record[1]:
+        return _with_common_cap(_trace_start(_rows(path, records, _mooncake), requests, seconds))
+    return _rows(path, records, _ours)
+
+
+def _trace_start(rows: Iterator[Row], requests: int | None, seconds: float) -> list[Row]:
+    """The earliest rows. Reading ends once LOOKAHEAD more have followed them in order of time."""
+    read: list[Row] = []
+    in_order, start = 0, math.inf
+    for row in rows:
+        in_order = in_order + 1 if read and row.arrival >= read[-1].arrival else 1
+        start = min(start, row.arrival)
+        read.append(row)
+        if (needed := in_order - LOOKAHEAD) > 0 and (needed == requests or read[-LOOKAHEAD].arrival > start + seconds):
+            break
+    return sorted(read, key=attrgetter("arrival"))[:requests]
+
+
+def _with_common_cap(rows: list[Row]) -> list[Row]:
+    """Public data lacks each request's max_tokens. Using its answer's length would tell policies the future."""
+    cap = max((row.output_tokens for row in rows), default=0)
+    return [replace(row, max_tokens=cap, max_tokens_assumed=True) for row in rows]
+
+
+def _step_log(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[Record, Records]:
+    def later_records() -> Iterator[tuple[int, Record]]:
+        for line, record in records:
+            if "format" in record:
+                raise InflightError(f"{path}, line {line}: another run's log begins here. Split the file at this line.")
+            yield line, record
+
+    records = _records(path, (each for each in lines if not _is_half_written(each[1])))
     _, header = next(records, (1, {}))
     if header.get("format") != step_log.FORMAT or not isinstance(header.get("settings"), dict):
         raise InflightError(f"{path} is not a step log: write one with --step-log.")
     if header.get("version") != step_log.VERSION:
         raise InflightError(f"{path} is a step log of version {header.get('version')}, not {step_log.VERSION}.")
-    return header["settings"], records
+    return header["settings"], later_records()
+
+
+def _is_half_written(text: str) -> bool:
+    """As the last line is while a server writes it, or after it was killed."""
+    try:
+        if not text.endswith("\n"):
+            json.loads(text)
+    except ValueError:
+        return True
+    return False
 
 
 @contextmanager
@@ -67,17 +128,18 @@ def at_line(path: Path, line: int) -> Iterator[None]:
         raise InflightError(f"{path}, line {line}: {str(error).rstrip('.')}.") from error
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            lines = [(line, text) for line, text in enumerate(file, 1) if text.strip()]
+            lines = ((line, text) for line, text in enumerate(file, 1) if text.strip())
+            if not (first := next(lines, None)):
+                raise InflightError(f"{path} is empty.")
+            yield from chain([first], lines)
     except OSError as error:
         raise InflightError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeError as error:
         raise InflightError(f"{path} is not UTF-8 text: save it as that.") from error
-    if not lines:
-        raise InflightError(f"{path} is empty.")
-    return lines
 
 
 def _records(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Record]]:
@@ -122,25 +184,16 @@ def _listed_records(path: Path, lines: list[tuple[int, str]]) -> Iterator[tuple[
         raise InflightError(f"{path}, line {line_at(rest)}: nothing may follow the list's end.")
 
 
-def _json_rows(path: Path, records: Iterator[tuple[int, Record]]) -> list[Row]:
-    if (first := next(records, None)) is None:
-        return []
-    if first[1].get("format") == step_log.FORMAT:
-        return _replay(path)
-    if "conversations" in first[1]:
-        return _sharegpt(path, chain([first], records))
-    return _rows(path, chain([first], records), _mooncake if "input_length" in first[1] else _ours)
-
-
-def _rows(path: Path, records: Records, convert: Callable[[Record, str], Row]) -> list[Row]:
+def _rows(path: Path, records: Records, convert: Callable[[Record, str], Row]) -> Iterator[Row]:
     """`convert` is given a record, and the id for a row that has none."""
-    rows: dict[str, Row] = {}
+    ids: set[str] = set()
     for line, record in records:
         with at_line(path, line):
-            row = convert(record, f"row-{len(rows) + 1}")
-            if rows.setdefault(row.id, row) is not row:
+            row = convert(record, f"row-{len(ids) + 1}")
+            if row.id in ids:
                 raise ValueError(f"the id {row.id!r} is used twice")
-    return list(rows.values())
+        ids.add(row.id)
+        yield row
 
 
 def _ours(record: Record, id: str) -> Row:
@@ -163,6 +216,8 @@ def _ours(record: Record, id: str) -> Row:
         raise ValueError("messages must be a list of objects")
     if not (prompt or messages or "prompt_tokens" in record):
         raise ValueError("the prompt is missing: give prompt, messages or prompt_tokens")
+    if not isinstance(record.get("whole", False), bool):
+        raise ValueError(f"whole must be true or false, not {record['whole']!r:.40}")
     max_tokens = count(record, "max_tokens") if "max_tokens" in record else None
     return Row(
         id=str(record.get("id", id)),
@@ -224,26 +279,24 @@ def _mooncake(record: Record, id: str) -> Row:
     )
 
 
-def _azure(path: Path, lines: list[tuple[int, str]]) -> list[Row]:
-    header = next((index for index, (_, text) in enumerate(lines) if AZURE_COLUMNS[1] in text.lower()), None)
+def _azure_records(path: Path, first_line: int, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Record]]:
+    header = next((each for each in lines if AZURE_COLUMNS[1] in each[1].lower()), None)
     if header is None:
         raise InflightError(
-            f"{path}, line {lines[0][0]}: a workload has a JSON object on each line, "
+            f"{path}, line {first_line}: a workload has a JSON object on each line, "
             "or the columns TIMESTAMP, ContextTokens and GeneratedTokens."
         )
-    delimiter = max(",;\t|", key=lines[header][1].count)
-    table: list[tuple[int, list[str]]] = []
-    for line, text in lines[header:]:
+    delimiter = max(",;\t|", key=header[1].count)
+    names: list[str] = []
+    for line, text in chain([header], lines):
         with at_line(path, line):
             cells = [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
-            if any(cells[len(table[0][1]) :] if table else ()):
+            if names and any(cells[len(names) :]):
                 raise ValueError("there are more cells than columns")
-            if any(cells):
-                table.append((line, cells))
-    names = [name.lower() for name in table[0][1]]
-    rows = _rows(path, ((line, dict(zip(names, cells, strict=False))) for line, cells in table[1:]), _azure_row)
-    start = min((row.arrival for row in rows), default=0)
-    return [replace(row, arrival=round(row.arrival - start, 6)) for row in rows]
+        if not names:
+            names = [name.lower() for name in cells]
+        elif any(cells):
+            yield line, dict(zip(names, cells, strict=False))
 
 
 def _azure_row(record: Record, id: str) -> Row:
@@ -258,9 +311,9 @@ def _azure_row(record: Record, id: str) -> Row:
     )
 
 
-def _replay(path: Path) -> list[Row]:
+def _replay(path: Path, records: Records) -> list[Row]:
     replay = Replay()
-    for line, record in read_step_log(path)[1]:
+    for line, record in records:
         with at_line(path, line):
             replay.read(record)
     return replay.rows()

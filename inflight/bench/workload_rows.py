@@ -17,6 +17,7 @@ class Row:
     prompt_tokens: int = 0  # 0 if only a tokenizer can tell
     output_tokens: int  # how many it comes to; policies never see this
     max_tokens: int | None = None  # how many it asks for, if that is more
+    max_tokens_assumed: bool = False  # the file does not say, so all its rows share one cap
     prompt: str | Sequence[int] | None = None
     messages: Sequence[Mapping[str, Any]] | None = None
     # The prompt's make-up where its tokens are unknown, as (name, length). Equal names stand for equal tokens.

@@ -2,21 +2,22 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from inflight.bench.settings import ClientSettings, LoadSettings
-from inflight.cli.options import with_settings
+from inflight.cli.options import changed, refuse_unused, with_settings
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError
-from inflight.settings import Settings, flag, setting
+from inflight.settings import setting
 
 if TYPE_CHECKING:
     from inflight.bench.load import Load
     from inflight.bench.metrics import Run
 
 INTERRUPTED = 130
+ALSO_FOR_CLIENTS = ("model", "target_ttft_ms", "target_tpot_ms")
 REPORT_OPTION = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Write summary.json, requests.csv, record.yaml and report.html here."),
@@ -28,52 +29,65 @@ class BenchSettings(EngineSettings, LoadSettings, ClientSettings):
     model: str = setting("", "With --url, the name to ask for (default: its first). Alone, a model to run in process.")
 
 
-def changed(settings: Settings, kind: type[Settings]) -> dict[str, Any]:
-    """Those of `kind`'s settings that are not at their defaults."""
-    return {each.name: value for each in fields(kind) if (value := getattr(settings, each.name)) != each.default}
-
-
 @with_settings(BenchSettings, argument="workload")
-def bench(settings: BenchSettings, out: REPORT_OPTION = None) -> None:
+def bench(context: typer.Context, settings: BenchSettings, out: REPORT_OPTION = None) -> None:
     """Load an OpenAI-compatible server (--url) or an engine in process (--model), and say where the time went."""
     from inflight.bench.generator import run_until_interrupted
-    from inflight.bench.load import plan_loads
-    from inflight.bench.report import prepare, write_report
-    from inflight.bench.terminal import print_runs, printable
+    from inflight.bench.load import plan_loads, unused_settings
+    from inflight.bench.report import prepare
 
-    _check(settings)
+    if not settings.url and not settings.model:
+        raise InflightError("Give --url for a server, or --model to run the engine in process.")
+    check_step_log(settings.workload, settings.step_log)
     loads = plan_loads(settings)
+    refuse_unused(context, unused_settings(settings, loads) | _unused_by_target(settings, loads[0]), settings)
+    if not settings.url:  # the key may also come from the environment, where it is meant for other runs
+        refuse_unused(context, {"api_key": "is for a server at --url"})
     if out:
         prepare(out)
     runs: list[Run] = []
     target: dict[str, str] = {}
-    interrupted = run_until_interrupted(_sweep(settings, loads, runs, target))
-    if runs := [run for run in runs if run.outcomes]:
-        title = " ".join(target.values()) + " (interrupted)" * interrupted
-        given = changed(settings, EngineSettings) | {"endpoint": settings.endpoint}
-        workload = {each.name: getattr(settings, each.name) for each in fields(LoadSettings)}
-        try:
-            print(printable(title) + "\n")
-            print_runs(runs)
-        finally:  # a closed pipe must not cost the files
-            if out:
-                write_report(out, title, runs, {"interrupted": interrupted, "settings": given, "workload": workload})
+    interrupted = True  # unless the sweep returns
+    try:
+        interrupted = run_until_interrupted(_sweep(settings, loads, runs, target))
+    finally:
+        if runs := [run for run in runs if run.outcomes]:
+            _report(settings, " ".join(target.values()), runs, interrupted, out)
     if interrupted or not any(run.done for run in runs):
         raise typer.Exit(INTERRUPTED if interrupted else 1)
 
 
-def check_step_log(settings: LoadSettings, step_log: Path | None) -> None:
-    if settings.workload and step_log and step_log.resolve() == settings.workload.resolve():
-        raise InflightError(f"--step-log would overwrite the workload {settings.workload}: name another file.")
+def check_step_log(workload: Path | None, step_log: Path | None) -> None:
+    if workload and step_log and step_log.resolve() == workload.resolve():
+        raise InflightError(f"--step-log would overwrite the workload {workload}: name another file.")
 
 
-def _check(settings: BenchSettings) -> None:
-    if not settings.url and not settings.model:
-        raise InflightError("Give --url for a server, or --model to run the engine in process.")
-    for name in changed(settings, EngineSettings) if settings.url else ():
-        if name not in ("model", "target_ttft_ms", "target_tpot_ms"):
-            raise InflightError(f"{flag(name)} cannot change a server at --url: give it to `inflight serve`.")
-    check_step_log(settings, settings.step_log)
+def _unused_by_target(settings: BenchSettings, load: "Load") -> dict[str, str]:
+    if not settings.url:
+        unused = dict.fromkeys(("endpoint", "extra_body"), "is for a server at --url")
+        if not any(row.messages for row in load.rows):
+            unused["chat_template"] = "is for a workload that has messages"
+        return unused
+    of_engine = [each.name for each in fields(EngineSettings) if each.name not in ALSO_FOR_CLIENTS]
+    unused = dict.fromkeys(of_engine, "cannot change a server at --url: give it to `inflight serve`")
+    if all(row.messages if settings.endpoint == "completions" else isinstance(row.prompt, list) for row in load.rows):
+        unused["endpoint"] = "cannot be followed: messages go only to chat, and token ids only to completions"
+    return unused
+
+
+def _report(settings: BenchSettings, target: str, runs: "list[Run]", interrupted: bool, out: Path | None) -> None:
+    from inflight.bench.report import write_report
+    from inflight.bench.terminal import print_runs, printable
+
+    title = target + " (interrupted)" * interrupted
+    given = changed(settings, EngineSettings) | {"endpoint": settings.endpoint}
+    workload = {each.name: getattr(settings, each.name) for each in fields(LoadSettings)}
+    try:
+        print(printable(title) + "\n")
+        print_runs(runs)
+    finally:  # a closed pipe must not cost the files
+        if out:
+            write_report(out, title, runs, {"interrupted": interrupted, "settings": given, "workload": workload})
 
 
 async def _sweep(settings: BenchSettings, loads: "list[Load]", runs: "list[Run]", about: dict[str, str]) -> None:

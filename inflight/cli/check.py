@@ -1,16 +1,17 @@
 """`inflight check`."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from inflight.bench.check.supervisor import PARTS, Outcome, supervise
-from inflight.cli.options import with_settings
+from inflight.cli.options import refuse_unused, with_settings
 from inflight.errors import InflightError
 from inflight.models.settings import ModelSettings
+from inflight.records import check_writable, set_aside, write_or_rescue, writing
 from inflight.settings import setting
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
@@ -23,6 +24,7 @@ class CheckSettings(ModelSettings):
 
 @with_settings(CheckSettings, argument="model", without={"random_weights"})
 def check(
+    context: typer.Context,
     settings: CheckSettings,
     compile: Annotated[
         str | None,
@@ -41,6 +43,12 @@ def check(
     names = [name.strip() for name in (compile or only or ",".join(PARTS)).split(",")]
     if unknown := [name for name in names if name not in known]:
         raise InflightError(f"{'--compile' if compile else '--only'} takes {', '.join(known)}; not {unknown[0]!r}.")
+    if compile:
+        reason = "has no effect on --compile, which builds a fixed set of shapes and precisions"
+        refuse_unused(context, {each.name: reason for each in fields(ModelSettings)}, settings)
+    check_writable(out)
+    with writing(out):
+        set_aside(out)
     outcomes: list[Outcome] = []
     _save(out, outcomes)
     for outcome in supervise(names, settings, out.with_name(f"{out.stem}-profile.json"), seconds):
@@ -62,10 +70,7 @@ def _save(path: Path, outcomes: list[Outcome]) -> None:
     parts = [asdict(outcome) | {"failed": outcome.failed} for outcome in outcomes]
     # Infinity and NaN are not JSON: they become strings.
     plain = json.loads(json.dumps({"version": 1, "parts": parts}), parse_constant=str)
-    try:
-        path.write_text(json.dumps(plain, indent=1) + "\n")
-    except OSError as error:
-        raise InflightError(f"Cannot write {path}: {error.strerror}.") from error
+    write_or_rescue(path, lambda place: place.write_text(json.dumps(plain, indent=1) + "\n"))
 
 
 def _show(outcome: Outcome) -> None:

@@ -7,12 +7,14 @@ from typing import Annotated
 import typer
 
 from inflight.cli.bench import REPORT_OPTION
+from inflight.cli.options import refuse_unused
 from inflight.errors import InflightError
 
 ALL_SHOWN = 24  # up to this many requests are all drawn
 
 
 def explain(
+    context: typer.Context,
     step_log: Annotated[Path, typer.Argument(help="Written by --step-log, of serve, simulate or bench.")],
     request: Annotated[
         list[str] | None,
@@ -28,6 +30,8 @@ def explain(
     from inflight.bench.terminal import print_findings, print_runs, print_timeline
     from inflight.bench.timeline import Timeline
 
+    if request:
+        refuse_unused(context, {"slowest": "and --request both choose what to diagnose: give one"})
     timeline = Timeline(step_log)
     named = [each for name in request or () for each in timeline.named(name)]
     window = timeline.steps

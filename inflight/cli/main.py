@@ -5,6 +5,7 @@ from importlib import import_module
 
 import typer
 
+from inflight.cli.options import StrictCommand
 from inflight.errors import InflightError
 
 COMMANDS = ("serve", "chat", "simulate", "profile", "bench", "tune", "explain", "check")
@@ -18,7 +19,7 @@ app = typer.Typer(
     context_settings={"token_normalize_func": lambda token: token.replace("_", "-")},
 )
 for name in COMMANDS:
-    app.command()(getattr(import_module(f"inflight.cli.{name}"), name))
+    app.command(cls=StrictCommand)(getattr(import_module(f"inflight.cli.{name}"), name))
 
 
 def main() -> None:

@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from inflight.cli.options import with_settings
+from inflight.cli.options import changed, refuse_unused, with_settings
 from inflight.engine.cost_model import CARDS, EFFICIENCY, Card, Profile, computed_profile
 from inflight.errors import InflightError
 from inflight.models.config import load_config
 from inflight.models.settings import ModelSettings
+from inflight.records import check_writable
 from inflight.scheduler.settings import Limits, SchedulingSettings
 
 SIZES = {each.name for each in fields(Limits)}
@@ -24,6 +25,7 @@ class ProfileSettings(SchedulingSettings, ModelSettings):
 
 @with_settings(ProfileSettings, without={each.name for each in fields(SchedulingSettings)} - SIZES)
 def profile(
+    context: typer.Context,
     settings: ProfileSettings,
     logs: Annotated[list[Path] | None, typer.Argument(help="Step logs of one model on one device.")] = None,
     out: Annotated[Path, typer.Option(help="Where to write the profile.")] = Path("profile.json"),
@@ -38,12 +40,25 @@ def profile(
         raise InflightError(f"--out would overwrite the step log {out}: name another file.")
     if card and (settings.quantization or settings.kv_cache_dtype != "auto" or settings.dtype == "float32"):
         raise InflightError("A computed profile is of a 16-bit model and cache: for another precision, fit one.")
+    refuse_unused(context, _unused(card, calibrate), settings, shared=True)
+    check_writable(out)
     if card:
         made = computed_profile(f"{settings.model} on {card}", load_config(settings), _card(card), efficiency)
     else:
-        made = _fitted(logs or [], settings if calibrate else None, out.stem)
+        named_model = "model" in context.meta["typed"] or "model" in changed(settings, ModelSettings)
+        made = _fitted(logs or [], settings, calibrate, named_model, out.stem)
     replace(made, limits=settings.limits(made.limits)).save(out)
     print(f"Wrote the {made.source} profile {out}.")
+
+
+def _unused(card: str | None, calibrate: bool) -> dict[str, str]:
+    unused = {each.name: "is no part of a profile" for each in fields(SchedulingSettings) if each.name not in SIZES}
+    if card:
+        return unused | dict.fromkeys(("device", "backend", "batch_invariant"), "is for --calibrate")
+    unused["efficiency"] = "is for --card"
+    if not calibrate:
+        unused |= {each.name: "is for --calibrate or --card" for each in fields(ModelSettings)}
+    return unused
 
 
 def _card(text: str) -> Card:
@@ -58,16 +73,25 @@ def _card(text: str) -> Card:
     raise InflightError(f"--card must be {', '.join(CARDS)}, or TB/s,TFLOP/s,GiB such as 3.0,798,80; not {text!r}.")
 
 
-def _fitted(logs: list[Path], calibration: ProfileSettings | None, name: str) -> Profile:
+def _fitted(
+    logs: list[Path], settings: ProfileSettings, with_calibration: bool, named_model: bool, name: str
+) -> Profile:
     from inflight.bench.step_samples import read_samples
     from inflight.engine.cost_fit import calibrate, fit_costs, median_error
 
     read = [read_samples(log) for log in logs]
     limits, timed = [each.limits for each in read], []
-    if calibration:
+    models = {each.model for each in read if each.model}
+    if len(models) > 1:
+        raise InflightError(f"A profile is of one model, and these logs are of {' and '.join(sorted(models))}.")
+    if with_calibration and not named_model and models - {settings.model}:
+        raise InflightError(f"--calibrate would time {settings.model}, and the log is of {min(models)}: add --model.")
+    if limits:
+        settings.limits(limits[0])  # a size that does not fit should not wait for the calibration
+    if with_calibration:
         from inflight.engine.model_runner import ModelRunner
 
-        runner = ModelRunner(calibration, calibration)
+        runner = ModelRunner(settings, settings)
         limits.append(runner.limits)
         timed = calibrate(runner, runner.model.config.vocab_size)
     served = [sample for each in read for sample in each.samples]

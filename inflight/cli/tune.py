@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from inflight.bench.settings import LoadSettings
-from inflight.cli.bench import INTERRUPTED, REPORT_OPTION, changed, check_step_log
-from inflight.cli.options import with_settings
+from inflight.cli.bench import INTERRUPTED, REPORT_OPTION, check_step_log
+from inflight.cli.options import changed, refuse_unused, with_settings
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError
+from inflight.records import check_writable
+
+if TYPE_CHECKING:
+    from inflight.bench.tuning import Tuner
 
 NOT_FOR_SERVING = ("step_log", "step_time", "profile")
 
@@ -20,8 +24,9 @@ class TuneSettings(EngineSettings, LoadSettings):
     pass
 
 
-@with_settings(TuneSettings, argument="workload")
+@with_settings(TuneSettings, argument="workload", runs_engine=False)
 def tune(
+    context: typer.Context,
     settings: TuneSettings,
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the file for --config.")] = Path(
         "tuned.yaml"
@@ -32,9 +37,8 @@ def tune(
 ) -> None:
     """Find the policy and budgets with the most goodput under a load. With --profile, by simulation alone."""
     from inflight.bench.generator import run_until_interrupted
-    from inflight.bench.load import plan_loads
-    from inflight.bench.report import check_writable, prepare, write_config, write_report
-    from inflight.bench.terminal import print_comparison
+    from inflight.bench.load import plan_loads, unused_settings
+    from inflight.bench.report import prepare
     from inflight.bench.tuning import Tuner
 
     if (profile := settings.cost_profile()) and settings.duration:
@@ -42,24 +46,39 @@ def tune(
     load, *others = plan_loads(settings)
     if others or (settings.concurrency and settings.request_rate):
         raise InflightError("Tune for one load: give one --concurrency or one --request-rate.")
-    check_step_log(settings, settings.step_log)
+    refuse_unused(context, unused_settings(settings, [load]), settings)
+    if profile:
+        reason = "is for real runs, and with --profile or --step-time there are none"
+        refuse_unused(context, dict.fromkeys(("step_log", "warmup", "timeout"), reason), settings, shared=True)
+    check_step_log(settings.workload, settings.step_log)
     if settings.workload and out.resolve() == settings.workload.resolve():
         raise InflightError(f"--out would overwrite the workload {out}: name another file.")
     check_writable(out)
     if report:
         prepare(report)
     tuner = Tuner(settings, settings, load, search_seconds, confirm)
-    interrupted = run_until_interrupted(tuner.in_simulation(profile) if profile else tuner.for_real())
-    if tuner.trials:
-        best, runs = tuner.best(), [trial.run for trial in tuner.trials]
-        given = {name: it for name, it in changed(settings, EngineSettings).items() if name not in NOT_FOR_SERVING}
+    title = f"{load.label.capitalize()}, " + (f"simulated on {profile.name}" if profile else f"on {settings.model}")
+    try:
+        interrupted = run_until_interrupted(tuner.in_simulation(profile) if profile else tuner.for_real())
+    finally:
+        if tuner.trials:
+            _report(settings, title, tuner, out, report)
+    if interrupted:
+        raise typer.Exit(INTERRUPTED)
+
+
+def _report(settings: TuneSettings, title: str, tuner: "Tuner", out: Path, report: Path | None) -> None:
+    from inflight.bench.report import write_config, write_report
+    from inflight.bench.terminal import print_comparison
+
+    best, runs = tuner.best(), [trial.run for trial in tuner.trials]
+    given = {name: it for name, it in changed(settings, EngineSettings).items() if name not in NOT_FOR_SERVING}
+    try:
         write_config(out, given | best.candidate._asdict())
-        title = f"{load.label.capitalize()}, " + (f"simulated on {profile.name}" if profile else f"on {settings.model}")
+        print(title, *best.run.assumptions, "", sep="\n")
+        print_comparison(runs)
+        print(f"{tuner.verdict()} Wrote {out}: use it as `inflight serve --config {out}`.")
+    finally:
         if report:
             workload = {each.name: getattr(settings, each.name) for each in fields(LoadSettings)}
             write_report(report, title, runs, {"settings": given, "workload": workload, "chosen": best.run.label})
-        print(title + "\n")
-        print_comparison(runs)
-        print(f"{tuner.verdict()} Wrote {out}: use it as `inflight serve --config {out}`.")
-    if interrupted:
-        raise typer.Exit(INTERRUPTED)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from inflight.errors import InflightError
 from inflight.models.config import ModelConfig, load_config
 from inflight.models.settings import ModelSettings
+from inflight.records import save
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.step_time import Work
 from inflight.settings import Settings, setting, suggestion
@@ -66,10 +67,7 @@ class Profile:
     limits: Limits = field(default=AMPLE)  # the device's defaults
 
     def save(self, path: Path) -> None:
-        try:
-            path.write_text(json.dumps({"version": VERSION} | asdict(self), indent=2) + "\n")
-        except OSError as error:
-            raise InflightError(f"Cannot write the profile {path}: {error.strerror}.") from error
+        save(path, json.dumps({"version": VERSION} | asdict(self), indent=2) + "\n")
 
 
 class Card(NamedTuple):

@@ -1,7 +1,7 @@
 """The settings of a whole engine: its loop and its front."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ class EngineSettings(LoopSettings):
     def given(model: "str | Path | EngineSettings | None", values: Mapping[str, Any]) -> "EngineSettings":
         """From the arguments of an engine's constructor."""
         if isinstance(model, EngineSettings):
-            return replace(model, **values)
+            return model.updated(values)
         return EngineSettings.of({"model": model, **values})
 
     def for_loop(self) -> LoopSettings:

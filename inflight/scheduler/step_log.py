@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from inflight.errors import InflightError
+from inflight.records import set_aside
 from inflight.scheduler.request import Request, Update
 from inflight.scheduler.sequence import SequenceState
 from inflight.scheduler.step import Step
@@ -25,7 +26,7 @@ class StepLog:
         self._origin = origin
         self._events: dict[str, list[Any]] = {}
         try:
-            self._file: TextIO | None = path.open("w", encoding="utf-8") if path else None
+            self._file: TextIO | None = _open(path) if path else None
         except OSError as error:
             raise InflightError(f"Cannot write the step log {path}: {error.strerror}.") from error
         self._write({"format": FORMAT, "version": VERSION, "settings": settings})
@@ -111,3 +112,11 @@ class StepLog:
             with suppress(OSError):  # a write has failed, and has been reported
                 self._file.close()
         self._file = None
+
+
+def _open(path: Path) -> TextIO:
+    try:
+        set_aside(path)
+    except OSError as error:  # as for a file mounted on its own into a container; a restart must still start
+        logger.warning("Cannot rename the earlier step log %s (%s), so this run is appended.", path, error.strerror)
+    return path.open("a", encoding="utf-8")

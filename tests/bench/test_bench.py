@@ -39,7 +39,8 @@ def serve():
 
 
 def bench(*flags):
-    return CliRunner().invoke(app, ["bench", "--warmup", "0", *map(str, flags)])
+    no_warmup = () if "--warmup" in flags else ("--warmup", "0")
+    return CliRunner().invoke(app, ["bench", *no_warmup, *map(str, flags)])
 
 
 def summary_of(folder, *flags):

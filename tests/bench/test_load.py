@@ -79,3 +79,31 @@ def test_prompts_share_their_prefix_within_a_run_and_nothing_across_runs():
     assert first[:4] != later.made_up_ids(rows[0])[:4]
     own = Row(id="A", prompt=list(range(10)), output_tokens=1)
     assert run.marked(own)[4:] == own.prompt[4:] and run.marked(own)[:4] != later.marked(own)[:4]
+
+
+def write_trace(path, seconds, mooncake=False):
+    azure = (f"2024-05-10 {at // 3600:02}:{at // 60 % 60:02}:{at % 60:02}+00:00,{at + 1},2\n" for at in seconds)
+    others = (f'{{"timestamp": {1000 * at}, "input_length": {at + 1}, "output_length": 2}}\n' for at in seconds)
+    path.write_text("".join(others) if mooncake else "TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(azure))
+    return path
+
+
+@pytest.mark.parametrize("mooncake", [False, True])
+@pytest.mark.parametrize(
+    "extent", [{"requests": 100}, {"duration": 50, "speedup": 2}, {"duration": 50, "request_rate": 2}]
+)
+def test_a_trace_is_read_only_as_far_as_it_is_needed(tmp_path, extent, mooncake):
+    path = write_trace(tmp_path / "trace", [1, 0, *range(2, 2000)], mooncake)
+    path.write_text(path.read_text() + "a line that nothing may reach")
+    assert [row.prompt_tokens for row in plan(workload=path, **extent)[0].rows[:100]] == list(range(1, 101))
+
+
+def test_a_trace_that_is_sorted_backwards_still_gives_its_earliest_requests(tmp_path):
+    path = write_trace(tmp_path / "trace", range(2000, -1, -1))
+    rows = plan(workload=path, requests=2)[0].rows
+    assert [(row.arrival, row.prompt_tokens) for row in rows] == [(0, 1), (1, 2)]
+
+
+def test_a_file_with_too_few_requests_says_so(tmp_path, caplog):
+    plan(workload=write_trace(tmp_path / "trace", range(3)), requests=5)
+    assert "only 3 of the 5 requests" in caplog.text

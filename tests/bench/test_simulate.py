@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from typer.testing import CliRunner
 
 from inflight.bench import simulate as simulation
@@ -93,3 +94,27 @@ def test_a_huge_limit_stands_for_none(tmp_path):
     flags = ("--max-batch-size", 10**15, "--concurrency", 10**15, "--step-log", tmp_path / "log")
     simulate(tmp_path, rows_of("A(4,2) B(4,1)"), *flags)
     assert spell(steps_in(tmp_path / "log")) == "A:4 B:4 / A"
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-03-01 10:00:00,4,3\n2024-03-01 10:00:00,4,1",
+        "".join(f'{{"timestamp": 0, "input_length": 4, "output_length": {length}}}\n' for length in (3, 1)),
+        json.dumps(
+            [{"conversations": [{"from": "user", "value": "Hi"}, {"from": "gpt", "value": "x" * n}]} for n in (12, 4)]
+        ),
+    ],
+)
+def test_public_data_tells_no_policy_how_long_an_answer_is(tmp_path, trace):
+    (tmp_path / "trace").write_text(trace)
+    command = ["simulate", str(tmp_path / "trace"), "--step-log", str(tmp_path / "log")]
+    for more, cap, lengths in ([], 3, [3, 1]), (["--max-tokens", "2"], 2, [2, 1]):
+        output = (
+            CliRunner().invoke(app, [*command, *more, "--policy", "shortest-first", "--max-batch-size", "1"]).stdout
+        )
+        lines = list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
+        assert [event["max_tokens"] for line in lines for event in line.get("arrived", ())] == [cap, cap]
+        assert [event["output_tokens"] for line in lines for event in line.get("finished", ())] == lengths
+        assert f"assumed to ask for max_tokens = {cap}" in output and ("cuts 1 answers" in output) == bool(more)
+    assert "max_tokens = 3" in json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)["assumptions"][0]

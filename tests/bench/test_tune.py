@@ -16,8 +16,9 @@ from inflight.settings import flag
 
 
 def tune(folder, **settings):
+    settings = {"out": folder / "tuned.yaml"} | settings
     flags = [str(part) for name, value in settings.items() for part in (flag(name), value)]
-    return CliRunner().invoke(app, ["tune", "--out", str(folder / "tuned.yaml"), *flags])
+    return CliRunner().invoke(app, ["tune", *flags])
 
 
 def test_the_search_finds_what_a_whole_grid_finds(tmp_path):

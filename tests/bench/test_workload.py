@@ -60,6 +60,8 @@ def test_equal_mooncake_ids_are_a_shared_prefix(tmp_path):
         (AZURE + "2024-03-01 10:00:02,1,200,5", "line 4: there are more cells than columns"),
         ("a,b\n1,2", "line 1: a workload has a JSON object on each line"),
         ('{"format": "inflight-step-log", "version": 9, "settings": {}}', "version 9"),
+        (ROW.replace('"id": "A"', '"whole": "true"'), "line 1: whole must be true or false"),
+        ('{"format": "inflight-step-log", "version": 1, "settings": {}}\n' * 2, "line 2: another run's log begins"),
         ("\n", "is empty"),
     ],
 )
@@ -134,3 +136,8 @@ def test_sharegpt_gives_turns_and_reports_what_it_leaves_out(tmp_path, caplog, t
 def test_a_bad_row_of_a_json_list_is_named_by_its_line(tmp_path, text, message):
     with pytest.raises(InflightError, match=message):
         read(tmp_path, text)
+
+
+def test_a_step_log_that_was_cut_after_a_brace_opens(tmp_path):
+    run_rows(tmp_path, rows_of("A(4,2)"))
+    assert len(read(tmp_path, (tmp_path / "steps.jsonl").read_text() + '{"step": 3, "context": {}')) == 1

@@ -23,7 +23,7 @@ def test_a_start_that_cannot_succeed_ends_in_one_line_of_advice(flags, advice, t
     (tmp_path / "cut.jinja").write_text("{% for message in messages %}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         given = [flag.format(folder=tmp_path, taken=taken.getsockname()[1], tiny=tiny_model) for flag in flags]
-        command = [sys.executable, "-m", "inflight", "serve", "--port", "0", *given]
+        command = [sys.executable, "-m", "inflight", "serve", *given, *([] if "--port" in given else ["--port", "0"])]
         ran = subprocess.run(command, capture_output=True, text=True, timeout=120)
     (line,) = ran.stderr.splitlines()
     assert ran.returncode == 1 and advice in line
