@@ -82,12 +82,14 @@ def _spellings(declared: Field[Any]) -> tuple[str, ...]:
 
 
 class _ConfigLoader(yaml.SafeLoader):
-    """Refuses a key that is set twice. Leaves numbers as text, like flags: YAML reads 010 as 8, and 1:30 as 90."""
+    """Refuses repeated and blank keys. Leaves numbers as text, like flags: YAML reads 010 as 8, and 1:30 as 90."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise yaml.YAMLError(f"it sets {twice[0]} twice. Keep one.")
+        if blank := [key.value for key, value in node.value if value.value == "" and not value.style]:
+            raise yaml.YAMLError(f"it gives {blank[0]} no value. Give one, or remove the line.")  # as from a template
         return super().construct_mapping(node, deep)
 
 
@@ -152,4 +154,6 @@ def _parse_number(kind: type[float], value: Any, minimum: float | None) -> float
         raise ValueError(wanted) from None
     if not math.isfinite(number) or kind(number) != number or (minimum is not None and number < minimum):
         raise ValueError(wanted)
+    if kind is int and re.search(r"\.000$", str(value)):  # 100.000 could be a hundred or a hundred thousand
+        raise ValueError(f"{wanted}, with no thousands separator")
     return int(value) if kind is int and str(value).isdecimal() else kind(number)  # a float rounds a long seed

@@ -46,6 +46,8 @@ def test_flags_override_the_file_under_any_spelling(tmp_path):
         ("max_batch_size: 0", "1 or more"),
         ("prefix_cache: maybe", "true or false"),
         ("dtype: int4", "one of auto"),
+        ("api_key:\nport: 1", "gives api_key no value"),
+        ("kv_cache_tokens: 100.000", "no thousands separator"),
         ("version: 2", "has version 2"),
         ("- 1", "must hold lines like"),
         ("a: [", "Cannot read"),
