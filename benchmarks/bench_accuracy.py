@@ -13,7 +13,7 @@ from subprocess import DEVNULL
 
 import uvloop
 
-from tests.bench.mock import Mock
+from tests.bench.load.mock import Mock
 
 TTFT_MS, TPOT_MS = 200, 20
 KINDS = {

@@ -12,10 +12,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from inflight.bench.metrics import summarize
-from inflight.bench.simulate import simulate
-from inflight.bench.workload import read_workload
-from inflight.bench.workload_rows import Row
+from inflight.bench.reports.metrics import summarize
+from inflight.bench.simulation.simulator import simulate
+from inflight.bench.workloads.files import read_workload
+from inflight.bench.workloads.rows import Row
 from inflight.engine.cost_model import load_profile
 from inflight.scheduler.settings import SchedulingSettings
 

@@ -10,11 +10,11 @@ from collections import Counter
 
 import uvloop
 
-from inflight.bench.engine_target import EngineTarget
-from inflight.bench.generator import measure
-from inflight.bench.load import plan_loads
-from inflight.bench.metrics import Run
-from inflight.bench.tuning import Candidate
+from inflight.bench.load.engine_target import EngineTarget
+from inflight.bench.load.generator import measure
+from inflight.bench.load.plan import plan_loads
+from inflight.bench.reports.metrics import Run
+from inflight.bench.simulation.tuning import Candidate
 from inflight.cli.tune import TuneSettings
 from inflight.engine.async_engine import AsyncEngine
 

@@ -1,1 +1,1 @@
-"""Workloads, simulation and measurement."""
+"""Workloads, load generation, simulation and reports."""

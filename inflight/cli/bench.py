@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from inflight.bench.settings import ClientSettings, LoadSettings
+from inflight.bench.load.settings import ClientSettings, LoadSettings
 from inflight.cli.options import changed, refuse_unused, with_settings
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError
 from inflight.settings import setting
 
 if TYPE_CHECKING:
-    from inflight.bench.load import Load
-    from inflight.bench.metrics import Run
+    from inflight.bench.load.plan import Load
+    from inflight.bench.reports.metrics import Run
 
 INTERRUPTED = 130
 ALSO_FOR_CLIENTS = ("model", "target_ttft_ms", "target_tpot_ms")
@@ -32,9 +32,9 @@ class BenchSettings(EngineSettings, LoadSettings, ClientSettings):
 @with_settings(BenchSettings, argument="workload")
 def bench(context: typer.Context, settings: BenchSettings, out: REPORT_OPTION = None) -> None:
     """Load an OpenAI-compatible server (--url) or an engine in process (--model), and say where the time went."""
-    from inflight.bench.generator import run_until_interrupted
-    from inflight.bench.load import plan_loads, unused_settings
-    from inflight.bench.report import prepare
+    from inflight.bench.load.generator import run_until_interrupted
+    from inflight.bench.load.plan import plan_loads, unused_settings
+    from inflight.bench.reports.report import prepare
 
     if not settings.url and not settings.model:
         raise InflightError("Give --url for a server, or --model to run the engine in process.")
@@ -76,8 +76,8 @@ def _unused_by_target(settings: BenchSettings, load: "Load") -> dict[str, str]:
 
 
 def _report(settings: BenchSettings, target: str, runs: "list[Run]", interrupted: bool, out: Path | None) -> None:
-    from inflight.bench.report import write_report
-    from inflight.bench.terminal import print_runs, printable
+    from inflight.bench.reports.report import write_report
+    from inflight.bench.reports.terminal import print_runs, printable
 
     title = target + " (interrupted)" * interrupted
     given = changed(settings, EngineSettings) | {"endpoint": settings.endpoint}
@@ -91,8 +91,8 @@ def _report(settings: BenchSettings, target: str, runs: "list[Run]", interrupted
 
 
 async def _sweep(settings: BenchSettings, loads: "list[Load]", runs: "list[Run]", about: dict[str, str]) -> None:
-    from inflight.bench.generator import Target, measure, warm_up
-    from inflight.bench.metrics import Run
+    from inflight.bench.load.generator import Target, measure, warm_up
+    from inflight.bench.reports.metrics import Run
     from inflight.host import allow_many_connections
 
     async def sweep(target: Target) -> None:
@@ -104,14 +104,14 @@ async def _sweep(settings: BenchSettings, loads: "list[Load]", runs: "list[Run]"
             await measure(target, load, settings, runs[-1])
 
     if settings.url:
-        from inflight.bench.http_target import HttpTarget
+        from inflight.bench.load.http_target import HttpTarget
 
         allow_many_connections()
         async with HttpTarget(settings, settings.model, settings.timeout) as server:
             about |= {"model": server.model or "The server", "place": f"at {server.address}"}
             await sweep(server)
     else:
-        from inflight.bench.engine_target import EngineTarget
+        from inflight.bench.load.engine_target import EngineTarget
         from inflight.engine.async_engine import AsyncEngine
 
         about |= {"model": settings.model, "place": "on a cost model" if settings.cost_profile() else "in process"}

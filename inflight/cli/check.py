@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from inflight.bench.check.supervisor import PARTS, Outcome, supervise
+from inflight.check.supervisor import PARTS, Outcome, supervise
 from inflight.cli.options import refuse_unused, with_settings
 from inflight.errors import InflightError
 from inflight.models.settings import ModelSettings

@@ -25,10 +25,10 @@ def explain(
     out: REPORT_OPTION = None,
 ) -> None:
     """Draw a run step by step, and say where the time went."""
-    from inflight.bench.diagnosis import diagnose_request
-    from inflight.bench.report import Focus, write_report
-    from inflight.bench.terminal import print_findings, print_runs, print_timeline
-    from inflight.bench.timeline import Timeline
+    from inflight.bench.reports.diagnosis import diagnose_request
+    from inflight.bench.reports.report import Focus, write_report
+    from inflight.bench.reports.terminal import print_findings, print_runs, print_timeline
+    from inflight.bench.reports.timeline import Timeline
 
     if request:
         refuse_unused(context, {"slowest": "and --request both choose what to diagnose: give one"})

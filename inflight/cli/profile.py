@@ -76,7 +76,7 @@ def _card(text: str) -> Card:
 def _fitted(
     logs: list[Path], settings: ProfileSettings, with_calibration: bool, named_model: bool, name: str
 ) -> Profile:
-    from inflight.bench.step_samples import read_samples
+    from inflight.bench.simulation.step_samples import read_samples
     from inflight.engine.cost_fit import calibrate, fit_costs, median_error
 
     read = [read_samples(log) for log in logs]

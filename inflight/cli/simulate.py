@@ -17,8 +17,8 @@ from inflight.scheduler.policies import load_policy
 from inflight.scheduler.settings import SchedulingSettings
 
 if TYPE_CHECKING:
-    from inflight.bench.metrics import Run
-    from inflight.bench.workload_rows import Row
+    from inflight.bench.reports.metrics import Run
+    from inflight.bench.workloads.rows import Row
 
 DEFAULT_PROFILE = "llama-3.1-8b-h100"
 NO_TEXT = (
@@ -54,10 +54,10 @@ def simulate(
     out: REPORT_OPTION = None,
 ) -> None:
     """Run the real scheduler against a cost model. --policy a,b,c compares policies in one table."""
-    from inflight.bench import simulate as simulation
-    from inflight.bench.metrics import Run
-    from inflight.bench.report import prepare
-    from inflight.bench.workload import read_workload
+    from inflight.bench.reports.metrics import Run
+    from inflight.bench.reports.report import prepare
+    from inflight.bench.simulation import simulator as simulation
+    from inflight.bench.workloads.files import read_workload
 
     profile = settings.cost_profile() or load_profile(DEFAULT_PROFILE)
     policies = [name.strip() for name in str(settings.policy).split(",")]
@@ -109,8 +109,8 @@ def _capped(context: typer.Context, rows: "list[Row]", max_tokens: int | None) -
 
 
 def _report(size: str, workload: Path, profile: Profile, runs: "list[Run]", as_json: bool, out: Path | None) -> None:
-    from inflight.bench.report import write_report
-    from inflight.bench.terminal import print_runs
+    from inflight.bench.reports.report import write_report
+    from inflight.bench.reports.terminal import print_runs
 
     title = f"{size} on {profile.name}{SOURCES[profile.source]}"
     try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from inflight.bench.settings import LoadSettings
+from inflight.bench.load.settings import LoadSettings
 from inflight.cli.bench import INTERRUPTED, REPORT_OPTION, check_step_log
 from inflight.cli.options import changed, refuse_unused, with_settings
 from inflight.engine.settings import EngineSettings
@@ -14,7 +14,7 @@ from inflight.errors import InflightError
 from inflight.records import check_writable
 
 if TYPE_CHECKING:
-    from inflight.bench.tuning import Tuner
+    from inflight.bench.simulation.tuning import Tuner
 
 NOT_FOR_SERVING = ("step_log", "step_time", "profile")
 
@@ -36,10 +36,10 @@ def tune(
     search_seconds: Annotated[float, typer.Option(min=0.1, help="Simulate for at most this long.")] = 20,
 ) -> None:
     """Find the policy and budgets with the most goodput under a load. With --profile, by simulation alone."""
-    from inflight.bench.generator import run_until_interrupted
-    from inflight.bench.load import plan_loads, unused_settings
-    from inflight.bench.report import prepare
-    from inflight.bench.tuning import Tuner
+    from inflight.bench.load.generator import run_until_interrupted
+    from inflight.bench.load.plan import plan_loads, unused_settings
+    from inflight.bench.reports.report import prepare
+    from inflight.bench.simulation.tuning import Tuner
 
     if (profile := settings.cost_profile()) and settings.duration:
         raise InflightError("A simulation takes --requests in place of --duration.")
@@ -68,8 +68,8 @@ def tune(
 
 
 def _report(settings: TuneSettings, title: str, tuner: "Tuner", out: Path, report: Path | None) -> None:
-    from inflight.bench.report import write_config, write_report
-    from inflight.bench.terminal import print_comparison
+    from inflight.bench.reports.report import write_config, write_report
+    from inflight.bench.reports.terminal import print_comparison
 
     best, runs = tuner.best(), [trial.run for trial in tuner.trials]
     given = {name: it for name, it in changed(settings, EngineSettings).items() if name not in NOT_FOR_SERVING}

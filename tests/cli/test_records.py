@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from inflight.bench import generator, report, terminal
+from inflight.bench.load import generator
+from inflight.bench.reports import report, terminal
 from inflight.cli import check
 from inflight.errors import InflightError
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from inflight.bench.check.host import NoGpu
+from inflight.check.host import NoGpu
 from inflight.kernels.gpu.card import Card, Interpreter
 
 aten = torch.ops.aten

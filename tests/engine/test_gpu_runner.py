@@ -13,10 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from inflight.bench.check.compiling import META, hollow_model
-from inflight.bench.check.correctness import checked_step
-from inflight.bench.check.host import generating_loop
-from inflight.bench.check.subject import FP8
+from inflight.check.compiling import META, hollow_model
+from inflight.check.correctness import checked_step
+from inflight.check.host import generating_loop
+from inflight.check.subject import FP8
 from inflight.engine import graphs, model_runner
 from inflight.engine.loop import Loop
 from inflight.engine.model_runner import ModelRunner

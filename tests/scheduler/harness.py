@@ -4,8 +4,8 @@ import json
 import re
 import zlib
 
-from inflight.bench.simulate import simulate
-from inflight.bench.workload_rows import Row
+from inflight.bench.simulation.simulator import simulate
+from inflight.bench.workloads.rows import Row
 from inflight.engine.cost_model import AMPLE, CostSettings
 from inflight.engine.cost_runner import VirtualClock
 from inflight.engine.loop import Loop

@@ -1,0 +1,59 @@
+"""An engine of our own, with no HTTP between, as a load's target."""
+
+from dataclasses import asdict
+from typing import Any
+
+from inflight.bench.load.generator import Failure, now
+from inflight.bench.load.prompts import Prompts
+from inflight.bench.reports.metrics import Outcome
+from inflight.bench.workloads.rows import Row
+from inflight.engine.async_engine import AsyncEngine
+from inflight.engine.front import RequestOptions
+from inflight.errors import InflightError, RequestError
+from inflight.params import SamplingParams
+
+
+class EngineTarget:
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine = engine
+        self.max_seq_len: int | None = engine.front.limits.max_seq_len
+
+    async def settings(self) -> dict[str, Any]:
+        return await self._engine.reconfigure({})
+
+    async def answer(self, row: Row, prompts: Prompts, history: list[Any], outcome: Outcome) -> None:
+        try:
+            history += self._tokens(row, prompts)
+            await self._generate(row, history, outcome)
+        except RequestError as error:
+            raise Failure("too_long" if error.code == "context_length_exceeded" else "refused", str(error)) from error
+        except InflightError as error:
+            raise Failure("error", str(error)) from error
+
+    def _tokens(self, row: Row, prompts: Prompts) -> list[int]:
+        front = self._engine.front
+        if row.messages:
+            return front.encode(front.render(prompts.marked_messages(row.messages), {}), special_tokens=False)
+        return front.encode(prompts.marked(row), not row.follows) if row.prompt else prompts.made_up_ids(row)
+
+    async def _generate(self, row: Row, history: list[int], outcome: Outcome) -> None:
+        # The model's own sampling defaults, as a server would use.
+        params = SamplingParams(
+            **self._engine.front.sampling_defaults, max_tokens=outcome.asked_tokens, ignore_eos=True
+        )
+        options = RequestOptions(
+            priority=row.priority,
+            tenant=row.tenant,
+            cache_salt=row.cache_salt,
+            target_ttft_ms=row.target_ttft_ms,
+            tags={"request_id": row.id},
+        )
+        outcome.prompt_tokens = len(history)
+        async for news in self._engine.generate(history, params, options):
+            outcome.finish = now()
+            outcome.token_times.append(outcome.finish)
+            outcome.output_tokens += len(news.token_ids)
+            history += news.token_ids
+            if news.timings:
+                outcome.cached_tokens = news.cached_tokens
+                outcome.take_timings(asdict(news.timings))

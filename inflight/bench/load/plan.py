@@ -1,0 +1,168 @@
+"""What to send and when: from the flags and a workload file to the loads of a sweep."""
+
+import itertools
+import logging
+import math
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from inflight.bench.load.settings import LoadSettings
+from inflight.bench.workloads.files import read_workload
+from inflight.bench.workloads.rows import LONGEST, Row
+from inflight.errors import InflightError
+from inflight.settings import flag
+
+USUAL_CLIENTS = 8
+MOST_REQUESTS = 5_000_000
+# How many requests a closed loop sends in its time is not known beforehand. It has this many a second, and in all.
+FASTEST, MOST_TIMED = 2_000, 200_000
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    label: str
+    rows: Sequence[Row]  # by arrival
+    concurrency: int | None = None
+    closed: bool = False  # a row is due when a client is free, and not at a time of its own
+
+
+def plan_loads(settings: LoadSettings) -> list[Load]:
+    settings = _with_preset(settings)
+    rates = _rates(settings)
+    from_file = _from_file(settings, settings.workload) if settings.workload else None
+    concurrencies = settings.concurrency or ((USUAL_CLIENTS,) if not rates and not from_file else ())
+    loads = []
+    for concurrency, rate in itertools.product(concurrencies or [0], rates or [0.0]):
+        rows = from_file or _made_up(settings, settings.requests or _enough(concurrency, rate, settings.duration))
+        names = [f"concurrency {concurrency}"] if concurrency else []
+        if rate:
+            names.append("all at once" if rate == math.inf else f"{rate:g} a second")
+        if names:
+            rows = _at_rate(rows, rate or math.inf, settings)
+        label = ", ".join(names) or ("the file's times" if rows[-1].arrival else "all at once")
+        loads.append(
+            Load(label=label, rows=rows, concurrency=concurrency or None, closed=bool(concurrency and not rate))
+        )
+    return loads
+
+
+def unused_settings(settings: LoadSettings, loads: Sequence[Load]) -> dict[str, str]:
+    """The settings that these loads do not depend on, each with the reason."""
+    rows, unused = loads[0].rows, {}
+    if not settings.workload or settings.concurrency or settings.request_rate or not rows[-1].arrival:
+        unused["speedup"] = "is for a file that plays at its own times, with no --concurrency or --request-rate"
+    if all(rate == math.inf for rate in _rates(settings)):
+        unused["burstiness"] = "needs a finite --request-rate"
+    if not settings.preset or (settings.requests and (settings.concurrency or settings.request_rate)):
+        unused["nodes"] = "multiplies the requests and the concurrency that --preset chooses, and it chooses neither"
+    if not settings.shared_prefix_tokens:
+        unused["prefixes"] = "needs --shared-prefix-tokens"
+    if settings.workload and settings.turns != 1 and not any(row.follows for row in rows):
+        unused["turns"] = f"is for conversations, and the requests of {settings.workload} have no later turns"
+    return unused
+
+
+def exact_lengths_notes(load: Load) -> list[str]:
+    """For a real run, which can give an answer its recorded length only by asking for that."""
+    note = "Each request asks for exactly its recorded length, so the policy knows it. `inflight simulate` hides it."
+    return [note] if load.rows[0].max_tokens_assumed else []
+
+
+def _enough(concurrency: int, rate: float, duration: float | None) -> int:
+    """To last for the duration, or else for a fair sample."""
+    if duration and rate < math.inf:
+        return math.ceil(duration * rate if rate else min(duration * FASTEST, MOST_TIMED)) + concurrency * (not rate)
+    return max(32, 4 * concurrency, int(10 * rate) if rate < math.inf else 0)
+
+
+def _with_preset(settings: LoadSettings) -> LoadSettings:
+    if not settings.preset:
+        return settings
+    return replace(
+        settings,
+        input_tokens=settings.input_tokens or "1024",
+        output_tokens=settings.output_tokens or "128",
+        requests=settings.requests or 640 * settings.nodes,
+        concurrency=settings.concurrency or (() if settings.request_rate else (128 * settings.nodes,)),
+    )
+
+
+def _from_file(settings: LoadSettings, path: Path) -> list[Row]:
+    for name in ("preset", "input_tokens", "output_tokens", "shared_prefix_tokens"):
+        if getattr(settings, name):
+            raise InflightError(f"{flag(name)} is for made-up requests: give it or a workload file, not both.")
+    rows, turns = [], dict[str | None, int]()
+    for row in read_workload(path, *_needed(settings)):
+        turns[row.id] = turns.get(row.follows, 0) + 1
+        if turns[row.id] <= (settings.turns or math.inf):
+            rows.append(row)
+    if settings.requests and len(rows) < settings.requests:
+        logger.warning("%s has only %d of the %d requests asked for.", path, len(rows), settings.requests)
+    start = rows[0].arrival
+    return [replace(row, arrival=(row.arrival - start) / settings.speedup) for row in rows[: settings.requests]]
+
+
+def _needed(settings: LoadSettings) -> tuple[int | None, float]:
+    """How much of a trace the runs can send: in requests, and in seconds of its own time."""
+    rates = _rates(settings)
+    if not rates and not settings.concurrency:
+        return settings.requests, (settings.duration or math.inf) * settings.speedup
+    most = (settings.duration or math.inf) * max(rates or [FASTEST]) + max(settings.concurrency or [0])
+    return settings.requests or (math.ceil(most) if most < math.inf else None), math.inf
+
+
+def _made_up(settings: LoadSettings, requests: int) -> list[Row]:
+    if requests > MOST_REQUESTS:
+        raise InflightError(f"A run has at most {MOST_REQUESTS:,} requests, not {requests:,}: lower --requests.")
+    chance, turns = random.Random(settings.seed), settings.turns or 1
+    inputs, outputs = _lengths(settings, "input_tokens"), _lengths(settings, "output_tokens")
+    rows: list[Row] = []
+    for index in range(requests):
+        conversation, turn = divmod(index, turns)
+        pieces = [(-1 - index, chance.randint(*inputs))]
+        if settings.shared_prefix_tokens and not turn:
+            pieces.insert(0, (1 + conversation % settings.prefixes, settings.shared_prefix_tokens))
+        row = Row(
+            id=f"{conversation + 1}.{turn + 1}" if turns > 1 else str(index + 1),
+            prompt_tokens=sum(length for _, length in pieces),
+            output_tokens=chance.randint(*outputs),
+            pieces=pieces,
+            follows=rows[-1].id if turn else None,
+        )
+        rows.append(row)
+    return rows
+
+
+def _at_rate(rows: Sequence[Row], rate: float, settings: LoadSettings) -> list[Row]:
+    """Gaps follow a gamma law, scaled so that even a short run offers the rate. A later turn has no time to keep."""
+    chance = random.Random(f"arrivals {settings.seed}")
+    shape = max(settings.burstiness, 1e-6) ** -2
+    gaps = [0.0 if row.follows or not index else chance.gammavariate(shape, 1) for index, row in enumerate(rows)]
+    scale = (len(rows) - 1) / rate / (sum(gaps) or 1)
+    return [replace(row, arrival=time * scale) for row, time in zip(rows, itertools.accumulate(gaps), strict=True)]
+
+
+def _lengths(settings: LoadSettings, name: str) -> tuple[int, int]:
+    text = getattr(settings, name) or "128"
+    if found := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text):
+        least, most = int(found[1]), int(found[2] or found[1])
+        if 1 <= least <= most <= LONGEST:
+            return least, most
+    raise InflightError(f"{flag(name)} must be a length like 128 or a range like 32-256, not {text!r}.")
+
+
+def _rates(settings: LoadSettings) -> list[float]:
+    return [_rate(part) for given in settings.request_rate for part in given.split(",")]
+
+
+def _rate(text: str) -> float:
+    try:
+        if float(text) > 0 and not re.match(r"0\d\d", text):  # 1,024 is not 1 and 24
+            return float(text)
+    except ValueError:
+        pass
+    raise InflightError(f"--request-rate must be numbers above 0 with no thousands separator, or inf, not {text!r}.")

@@ -1,0 +1,1 @@
+"""A run's metrics and diagnosis, for the terminal and for files."""

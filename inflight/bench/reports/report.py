@@ -1,0 +1,180 @@
+"""The files of --out: a summary, the requests, a record of the whole run, and a page with plots."""
+
+import csv
+import json
+import platform
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import psutil
+import yaml
+
+from inflight.bench.reports.diagnosis import diagnose, diagnose_request
+from inflight.bench.reports.metrics import Outcome, Run
+from inflight.bench.reports.terminal import comparison, latency_table
+from inflight.bench.reports.timeline import Span, StepUse, Timeline
+from inflight.records import check_writable, holds_record, numbered, save, write_or_rescue, writing
+from inflight.settings import CONFIG_VERSION
+
+VERSION = 1
+FILES = ("requests.csv", "summary.json", "record.yaml", "report.html")
+BARS_SHOWN = 40
+COLUMNS = (
+    *("id", "failure", "error", "prompt_tokens", "cached_tokens", "output_tokens"),
+    *("ttft_ms", "tpot_ms", "latency_ms", "context_ms", "generation_ms"),
+)
+
+
+class Focus(NamedTuple):
+    """The part of a step log that was asked about."""
+
+    timeline: Timeline
+    steps: Sequence[StepUse]
+    drawn: Sequence[Outcome]
+    diagnosed: Sequence[Outcome]
+
+
+def prepare(folder: Path) -> None:
+    """For use before a run, so that it is not made in vain."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    check_writable(folder / "report.html")
+
+
+def write_config(path: Path, settings: Mapping[str, Any]) -> None:
+    save(path, _yaml({"version": CONFIG_VERSION, **settings}))
+
+
+def write_report(
+    folder: Path, title: str, runs: Sequence[Run], about: Mapping[str, Any], focus: Focus | None = None
+) -> None:
+    """`about` goes into the record. The summary's top level is the run with the most goodput, and `runs` has all."""
+
+    def write(place: Path) -> None:
+        place.mkdir(parents=True, exist_ok=True)
+        _set_aside_report(place)
+        # The measurements go first, so that a failure in describing or drawing them does not lose them.
+        _write_requests(place / "requests.csv", runs)
+        results = [
+            {"label": run.label} | run.summary | run.facts | {"diagnosis": diagnose(run, focus and focus.timeline)}
+            for run in runs
+        ]
+        best = max(results, key=lambda result: result["goodput_per_s"])
+        _write(place / "summary.json", json.dumps({"version": VERSION, **best, "runs": results}, indent=2) + "\n")
+        made = {"version": VERSION, "title": title, "time": datetime.now(UTC).isoformat(timespec="seconds")}
+        context = made | {"inflight": _release(), "hardware": _hardware()} | dict(about)
+        detailed = [result | {"engine": run.settings} for result, run in zip(results, runs, strict=True)]
+        _write(place / "record.yaml", _yaml(context | {"results": detailed}))
+        _write(place / "report.html", _page(title, runs, detailed, context, focus))
+
+    write_or_rescue(folder, write)
+
+
+def _set_aside_report(folder: Path) -> None:
+    """An earlier run's files move together, to a folder of their own."""
+    if earlier := [folder / name for name in FILES if holds_record(folder / name)]:
+        (aside := numbered(folder / "earlier")).mkdir()
+        for path in earlier:
+            path.rename(aside / path.name)
+
+
+def _write(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8", errors="replace")
+
+
+def _release() -> str:
+    try:
+        return metadata.version("inflight")
+    except metadata.PackageNotFoundError:
+        return "a checkout that is not installed"
+
+
+def _yaml(values: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(json.loads(json.dumps(values, default=str)), sort_keys=False, width=120)
+
+
+def _hardware() -> dict[str, Any]:
+    """Of this machine, which a server at a URL may not be on."""
+    described = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+    try:
+        gpus = subprocess.run(query, capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):  # it is not installed, or hangs on a broken driver
+        gpus = ""
+    return {
+        "cpu": next(iter(re.findall(r"model name\s*: (.*)", described)), platform.machine()),
+        "cores": psutil.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+        "gpus": gpus.splitlines(),
+        "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
+    }
+
+
+def _write_requests(path: Path, runs: Sequence[Run]) -> None:
+    def cell(value: Any) -> Any:
+        if isinstance(value, str):  # a spreadsheet would run one that begins like a formula
+            return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value
+        return round(value, 4) if isinstance(value, float) else value
+
+    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["run", *COLUMNS, "arrival_s", "client_wait_ms", "queue_ms", "waited_most_for"])
+        for run in runs:
+            start = min((each.arrival for each in run.outcomes), default=0)
+            for each in run.outcomes:
+                own = [None if each.failure and name.endswith("_ms") else getattr(each, name) for name in COLUMNS]
+                waits = each.waited_for
+                queue = (
+                    []
+                    if each.context_ms is None
+                    else [sum(waits.values()), max(waits, key=waits.__getitem__, default="")]
+                )
+                table.writerow(
+                    map(cell, [run.label, *own, each.arrival - start, 1000 * each.held, *(queue or ["", ""])])
+                )
+
+
+def _page(
+    title: str, runs: Sequence[Run], results: Sequence[Mapping[str, Any]], about: Mapping[str, Any], focus: Focus | None
+) -> str:
+    from inflight.bench.reports import plots  # takes half a second
+
+    measured = [run for run in runs if run.done]
+    overview = {"Where the time went": plots.latency_split, "Distributions": plots.distributions} if measured else {}
+    if len(measured) > 1:
+        overview["The trade-off"] = plots.trade_off
+    sections = []
+    for run, result in zip(runs, results, strict=True):
+        findings = list(result["diagnosis"])
+        if focus:
+            findings += [diagnose_request(each, focus.timeline) for each in focus.diagnosed]
+            bars = [(each, focus.timeline.spans(each)) for each in focus.drawn]
+        else:
+            start, stride = min(each.arrival for each in run.outcomes), -(-len(run.outcomes) // BARS_SHOWN)
+            bars = [(each, _as_the_client_saw(each, start)) for each in run.outcomes[::stride]]
+        plot = plots.svg(plots.requests, bars, focus.steps if focus else ())
+        sections.append(
+            {"run": run, "findings": findings, "table": latency_table(run), "plot": plot, "bars": len(bars)}
+        )
+    template: jinja2.Template = jinja2.Template(
+        Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True
+    )
+    return template.render(
+        title=title,
+        comparison=comparison(runs, latencies=len(runs) > 1),
+        overview={name: plots.svg(draw, measured) for name, draw in overview.items()},
+        sections=sections,
+        record=_yaml({**about, "engine": runs[-1].settings}),
+    )
+
+
+def _as_the_client_saw(outcome: Outcome, start: float) -> list[Span]:
+    due, end = outcome.arrival - start, outcome.finish - start
+    sent, first = due + outcome.held, due + outcome.ttft_ms / 1000
+    return [(due, sent, "client")] * (outcome.held > 0.002) + [(sent, first, "first_token"), (first, end, "generation")]

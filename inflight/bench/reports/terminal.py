@@ -1,0 +1,163 @@
+"""Runs and timelines, as a terminal shows them. The HTML report has the same tables."""
+
+import re
+import shutil
+import textwrap
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from statistics import fmean
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from inflight.bench.reports.diagnosis import PERCENTILES, diagnose
+from inflight.bench.reports.metrics import Outcome, Run
+from inflight.bench.reports.timeline import Span, StepUse, Timeline
+
+Cells = list[list[str]]  # the first row is the head
+LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "gap": "gap_ms", "latency": "latency_ms"}
+# How each activity is drawn. The dashboard has the same colors.
+LOOKS = {
+    "context": ("#", "#ee8a2e"),
+    "generation": ("=", "#3478d4"),
+    "batch_size": ("b", "#8e6bc9"),
+    "token_budget": ("t", "#d9b430"),
+    "kv_cache": ("k", "#1f9d8b"),
+    "batch_delay": ("d", "#9c7b62"),
+    "shared_prefix": ("s", "#7fb95a"),
+    "policy": ("o", "#e08cb8"),
+    "paused": ("P", "#d64545"),
+}
+BARS = " ▁▂▃▄▅▆▇█"
+MIXES_SHOWN = 12
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Ids and servers' messages must not steer a terminal."""
+    return _CONTROL.sub("?", text)
+
+
+def comparison(runs: Sequence[Run], latencies: bool = True) -> Cells:
+    """A column for each run."""
+    columns = [_figures(run, latencies) for run in runs]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    return [["", *(run.label for run in runs)], *([it, *(each.get(it, "-") for each in columns)] for it in labels)]
+
+
+def latency_table(run: Run) -> Cells:
+    statistics = ("mean", *PERCENTILES, "max")
+    rows = LATENCIES | {"latency per token": "latency_per_token_ms"}
+    return [["ms", *statistics], *([name, *(_cell(run, key, it) for it in statistics)] for name, key in rows.items())]
+
+
+def print_comparison(runs: Sequence[Run], latencies: bool = True) -> None:
+    _print_table(comparison(runs, latencies))
+
+
+def print_runs(runs: Sequence[Run], timeline: Timeline | None = None) -> None:
+    print_comparison(runs, latencies=len(runs) > 1)
+    if len(runs) == 1:
+        _print_table(latency_table(runs[0]))
+    told: set[str] = set()
+    for run in runs:
+        findings = [each for each in diagnose(run, timeline) if each not in told]
+        told.update(each for each in findings if "too few samples" in each or each in run.assumptions)
+        print_findings(run.label if len(runs) > 1 else "Diagnosis", findings)
+
+
+def print_findings(title: str, findings: Iterable[str]) -> None:
+    # Only a terminal gets lines broken, so that a script finds a sentence whole.
+    width = min(120, shutil.get_terminal_size().columns) if Console().is_terminal else 10_000
+    print(printable(title))
+    for finding in map(printable, findings):
+        print(textwrap.fill(finding, width, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False))
+    print()
+
+
+def print_timeline(timeline: Timeline, steps: Sequence[StepUse], outcomes: Sequence[Outcome]) -> None:
+    """A column stands for one step, or for several if they do not fit."""
+    names = [printable(each.id)[:24] for each in outcomes]
+    margin = max(map(len, ["waiting", *names])) + 1
+    size = -(-len(steps) // max(20, shutil.get_terminal_size((120, 0)).columns - margin - 24))
+    columns = [steps[first : first + size] for first in range(0, len(steps), size)]
+    console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
+    seconds = steps[-1].end - steps[0].start
+    print(f"Steps {steps[0].number:,} to {steps[-1].number:,} ({seconds:,.2f} s), {size:,} to a column")
+    drawn: set[str | None] = set()
+    for name, outcome in zip(names, outcomes, strict=True):
+        spans = timeline.spans(outcome)
+        cells = [_activity(spans, column[0].start, column[-1].end) for column in columns]
+        console.print(Text.assemble(name.ljust(margin), *(LOOKS.get(cell or "", " ") for cell in cells)))
+        drawn.update(cells)
+    most_waiting = max(1, *(step.waiting for step in steps))
+    gauges = {
+        "tokens": ("of max_num_tokens", [(s.generating + s.context_tokens) / s.max_num_tokens for s in steps]),
+        "seats": ("of max_batch_size", [step.running / step.max_batch_size for step in steps]),
+        "cache": ("of the KV cache", [step.cache_share for step in steps]),
+        "waiting": (f"of {most_waiting:,}", [step.waiting / most_waiting for step in steps]),
+    }
+    for name, (whole, shares) in gauges.items():
+        means = (fmean(shares[first : first + size]) for first in range(0, len(steps), size))
+        bars = "".join(BARS[min(8, max(share > 0, round(8 * share)))] for share in means)
+        print(f"{name.ljust(margin)}{bars} {fmean(shares):4.0%} {whole}")
+    console.print(Text("  ").join(Text.assemble(look, " " + name) for name, look in LOOKS.items() if name in drawn))
+    print(f"\nMix (g generating, c contexts): {_mixes(steps)}\n")
+
+
+def _activity(spans: Sequence[Span], start: float, end: float) -> str | None:
+    """What took most of the time, but a context shows however brief."""
+    seconds: dict[str, float] = {}
+    for since, until, activity in spans:
+        if (overlap := min(until, end) - max(since, start)) > 1e-8:
+            seconds[activity] = seconds.get(activity, 0) + overlap
+    return "context" if "context" in seconds else max(seconds, key=seconds.__getitem__, default=None)
+
+
+def _mixes(steps: Sequence[StepUse]) -> str:
+    runs = [(mix, len(list(same))) for mix, same in groupby(step.mix for step in steps)]
+    shown = [mix + (f" x{count}" if count > 1 else "") for mix, count in runs[:MIXES_SHOWN]]
+    return " / ".join(shown + ["..."] * (len(runs) > MIXES_SHOWN))
+
+
+def _figures(run: Run, latencies: bool) -> dict[str, str]:
+    summary = run.summary
+    figures = {
+        "completed": f"{summary['completed']:,}",
+        **{f"failed: {kind}": f"{count:,}" for kind, count in summary["failures"].items()},
+        "seconds": f"{summary['seconds']:,.1f}",
+        "mean tokens in, out": f"{summary['mean_input_tokens']:,.0f}, {summary['mean_output_tokens']:,.0f}",
+        "requests/s": f"{summary['requests_per_s']:,.2f}",
+        "input tokens/s": f"{summary['input_tokens_per_s']:,.1f}",
+        "output tokens/s": f"{summary['output_tokens_per_s']:,.1f}",
+    }
+    for label, key in LATENCIES.items() if latencies else ():
+        figures |= {f"{label} {statistic} ms": _cell(run, key, statistic) for statistic in ("p50", "p99")}
+    if run.target_ttft_ms is not None or run.target_tpot_ms is not None or summary["within_targets"] < 1:
+        figures["within targets"] = f"{summary['within_targets']:.1%}"
+        figures["goodput/s"] = f"{summary['goodput_per_s']:,.2f}"
+    figures["cached"] = f"{summary['cached_share']:.1%}"
+    for name, value in run.facts.items():
+        figures[name.replace("_per_", "/").replace("_", " ")] = value if isinstance(value, str) else f"{value:,}"
+    if waits := summary["mean_wait_ms"]:
+        figures["waited most for"] = max(waits, key=waits.get)
+    return figures
+
+
+def _cell(run: Run, key: str, statistic: str) -> str:
+    if not run.summary[key]:
+        return "-"
+    samples = sum(len(each.token_times[1:]) for each in run.done) if key == "gap_ms" else len(run.done)
+    return "*" * (samples < PERCENTILES.get(statistic, 0)) + f"{run.summary[key][statistic]:,.1f}"
+
+
+def _print_table(cells: Cells) -> None:
+    table = Table(cells[0][0], box=box.SIMPLE_HEAD, show_edge=False)
+    for name in cells[0][1:]:
+        table.add_column(printable(name), justify="right")
+    for row in cells[1:]:
+        table.add_row(*map(printable, row))
+    # Wide enough for any table, since a narrow terminal would have figures cut short.
+    Console(width=1000, markup=False, highlight=False, emoji=False).print(table, "")

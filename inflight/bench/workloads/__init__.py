@@ -1,0 +1,1 @@
+"""Requests to send, read from files of several formats."""

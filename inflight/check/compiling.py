@@ -1,0 +1,94 @@
+"""What the kernels come to on a card that is not here, for models that between them launch every tile shape."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from inflight.check.subject import FP8, Rows
+from inflight.kernels.gpu.absent import CARDS, absent_card, usage
+from inflight.kernels.gpu.backend import TritonKernels
+from inflight.kernels.interface import Draw, KernelOptions
+from inflight.kernels.scenes import Scene
+from inflight.kernels.twins import MIXED
+from inflight.models.config import ModelConfig, load_config
+from inflight.models.decoder import Decoder
+from inflight.models.families import FAMILIES
+from inflight.models.loading import Loader
+from inflight.models.settings import ModelSettings
+
+META = torch.device("meta")
+LARGE = {"width": 8192, "mlp_width": 28672, "heads": 56}
+SMALL = {"heads": 9, "kv_heads": 3, "head_dim": 64, "width": 576, "mlp_width": 1536, "vocab_size": 49152}
+GEMMA = {
+    "family": FAMILIES["gemma3"],
+    "heads": 16,
+    "head_dim": 256,
+    "attention_softcap": 50.0,
+    "activation": "gelu_tanh",
+}
+GPT2 = {"family": FAMILIES["gpt2"], "biases": FAMILIES["gpt2"].biases, "rotaries": (None,), "activation": "gelu"}
+MINILM = {"heads": 12, "kv_heads": 12, "head_dim": 32, "width": 384, "vocab_size": 1}  # one output, as a reranker's
+
+# How each differs from Llama 3.1 8B in bfloat16: in its configuration, and in the kernels' options.
+VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "8B": ({}, {}),
+    "8B, fp8": ({}, FP8),
+    "8B, batch-invariant": ({}, {"batch_invariant": True}),
+    "70B's widths, heads in sevens, fp8, batch-invariant": (LARGE, FP8 | {"batch_invariant": True}),
+    "heads of 64 in threes, float16": (SMALL, {"dtype": torch.float16}),
+    "heads of 96, ungrouped": ({"kv_heads": 32, "head_dim": 96}, {}),
+    "heads of 32, layer norms, float16": (GPT2 | MINILM, {"dtype": torch.float16, "batch_invariant": True}),
+    "heads of 256, normed and capped": (GEMMA, {}),
+    "heads of 256, fp8": (GEMMA, FP8),
+    "layer norms, float32": (GPT2, {"dtype": torch.float32, "batch_invariant": True}),
+}
+
+
+class NoWeights:
+    def take(self, name: str, *shape: int) -> Tensor:
+        return torch.empty(shape, device=META)
+
+    def discard(self, prefix: str) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+
+def hollow_model(config: ModelConfig, kernels: TritonKernels) -> Decoder:
+    """One layer, of tensors that have shapes and no values."""
+    return Loader(replace(config, layers=1, max_positions=1024), kernels, NoWeights()).decoder()
+
+
+def compile_kernels(capability: int) -> Rows:
+    """A row for each distinct binary, with its `faults`."""
+    base = load_config(ModelSettings(model="llama-3.1-8b", random_weights=True))
+    with absent_card(capability) as card:
+        for variant, (changes, options) in VARIANTS.items():
+            if capability < 89 and "quantization" in options:
+                continue
+            known = len(card.compiled)
+            kernels = TritonKernels(replace(KernelOptions(device=META, dtype=torch.bfloat16), **options), card)
+            _step(hollow_model(replace(base, **changes), kernels))
+            for name, binary in list(card.compiled.values())[known:]:
+                used = usage(name, binary)
+                wide = capability == 90 and name.startswith(("attention 128", "attention 64"))
+                faults = {
+                    "spills registers": used.spilled_bytes > 0,
+                    "too much shared memory": used.shared_bytes > 1024 * CARDS[capability][1],
+                    "no wgmma": wide and used.matrix_instruction != "wgmma",
+                }
+                found = ", ".join(filter(faults.get, faults))
+                yield {"triton": triton.__version__, "variant": variant, **used._asdict(), "faults": found}
+
+
+def _step(model: Decoder) -> None:
+    scene = Scene(MIXED, 16, META)
+    logits = model.logits(model.forward(scene.step(), model.kernels.allocate(model.cache_shape(16), scene.blocks)))
+    floats = logits.new_empty(len(logits))
+    model.kernels.sample(
+        logits, Draw(temperature=floats, top_k=floats.int(), top_p=floats, min_p=floats, uniform=floats)
+    )

@@ -1,0 +1,188 @@
+"""The engine's speed on random weights, beside transformers', the ceilings, and on an H100 the published figures."""
+
+import random
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inflight.check.correctness import checked_step
+from inflight.check.subject import Ceilings, Rows, Subject, measure_ceilings
+from inflight.engine.cost_fit import calibrate, fit_costs, median_error
+from inflight.engine.cost_model import Profile
+from inflight.engine.loop import Loop
+from inflight.engine.model_runner import ModelRunner
+from inflight.engine.runner import Masks
+from inflight.models.config import load_config
+from inflight.models.decoder import Decoder
+from inflight.models.loading import load_model
+from inflight.models.settings import ModelSettings
+from inflight.models.shapes import SHAPES
+from inflight.params import SamplingParams
+from inflight.scheduler.request import Request
+from inflight.scheduler.settings import SchedulingSettings
+from inflight.scheduler.step import Step, StepResult
+
+# By input and output length, for Llama 3.1 8B on an H100: TensorRT-LLM's published output tokens a second, and our
+# target. The first pair is at 16 bits (its release 0.15), and the second at FP8 (1.0).
+H100 = {
+    (128, 128): ((16117, 18000), (28312, 32300)),
+    (2048, 128): ((1972, 2100), (3450, 3950)),
+    (1000, 1000): ((7721, 8300), (15220, 16000)),
+    (128, 2048): ((9894, 11400), (22714, 22800)),
+    (2048, 2048): ((4371, 4700), (9305, 9400)),
+}
+CPU_WORKLOADS = {(128, 32): 16, (448, 16): 4}  # with their requests
+SOLO = 128, 32
+
+
+class Trial:
+    """One engine, given waves of requests that are all sent at once."""
+
+    def __init__(self, model: ModelSettings | Decoder, settings: SchedulingSettings) -> None:
+        self.settings, self.runner = settings, ModelRunner(model, settings)
+        self._random = random.Random(0)
+
+    def tokens(self, count: int) -> list[int]:
+        return self._random.choices(range(self.runner.model.config.vocab_size), k=count)
+
+    def run(self, prompts: list[list[int]], outputs: int, runner: Any = None) -> tuple[float, float]:
+        """The seconds until every request has its first token, and until all have ended."""
+        loop, waiting = Loop(self.settings, runner or self.runner), set(map(str, range(len(prompts))))
+        start = first = time.perf_counter()
+        for index, prompt in enumerate(prompts):
+            loop.add(Request(id=str(index), prompt=prompt, max_tokens=outputs, params=SamplingParams(temperature=0)))
+        while loop.has_work:
+            updates = checked_step(loop)
+            if waiting:
+                waiting -= {update.id for update in updates}
+                first = time.perf_counter()
+        return first - start, time.perf_counter() - start
+
+    def least_seconds(self, ceilings: Ceilings, requests: int, inputs: int, outputs: int) -> float:
+        """For one wave: its products at the peak rate or its reading of weights, and its reading of the cache."""
+        model = self.runner.model
+        config, options = model.config, model.kernels.options
+        head = config.width * config.vocab_size
+        layers = config.parameters - head * (1 if config.tied else 2)
+        narrow = 0.5 if options.quantization else 1
+        weights = options.dtype.itemsize * (layers * narrow + head) / ceilings.bytes_per_s
+        products = 2 * requests * (layers * narrow * (inputs + outputs) + head * outputs) / ceilings.flops
+        cache = requests * outputs * (inputs + outputs / 2) * model.kernels.block_bytes(model.cache_shape(16)) / 16
+        return max(products, weights * outputs) + cache / ceilings.bytes_per_s
+
+
+class Stamped:
+    """A runner that notes, on the device's own clock, when each of its launches begins and ends."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner, self.limits, self.ceiling, self.depth = runner, runner.limits, runner.ceiling, runner.depth
+        self._stamps: list[Any] = []
+
+    def _stamped(self, step: Step, work: Callable[[], None]) -> None:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        events[0].record()
+        work()
+        events[1].record()
+        self._stamps += events if step.generating == len(step.ids) else []
+
+    def launch(self, step: Step) -> None:
+        self._stamped(step, lambda: self.runner.launch(step))
+
+    def sample(self, step: Step, masks: Masks) -> None:
+        self._stamped(step, lambda: self.runner.sample(step, masks))
+
+    def collect(self, step: Step) -> StepResult:
+        return self.runner.collect(step)
+
+    def idle_share(self) -> float:
+        """Of the steps with no context."""
+        torch.cuda.synchronize()
+        spans = [first.elapsed_time(second) for first, second in pairwise(self._stamps)]
+        return float(sum(spans[1::2]) / sum(spans))
+
+
+def latency(subject: Subject, profile: Path) -> Rows:
+    ceilings, (inputs, outputs) = measure_ceilings(subject), SOLO
+    start = time.perf_counter()
+    trial = Trial(subject.settings, SchedulingSettings())
+    trial.run([trial.tokens(inputs)], 1)
+    yield {"figure": "seconds from loading to a first token", "ours": time.perf_counter() - start}
+    first, last = trial.run([trial.tokens(inputs)], outputs + 1)
+    floor = trial.least_seconds(ceilings, 1, 0, 1)
+    yield {"figure": "ms a token, one request", "ours": 1e3 * (last - first) / outputs, "floor": 1e3 * floor}
+    if subject.gpu:
+        stamped = Stamped(trial.runner)
+        trial.run([trial.tokens(128) for _ in range(256)], 64, stamped)
+        yield {"figure": "% idle between steps, batch 256", "ours": 100 * stamped.idle_share()}
+    samples = calibrate(trial.runner, trial.runner.model.config.vocab_size)
+    costs = fit_costs(samples)
+    Profile(name=profile.stem, source="fitted", costs=costs, limits=trial.runner.limits).save(profile)
+    yield {"figure": f"% median error of the profile {profile}", "ours": 100 * median_error(costs, samples)}
+
+
+def sharing(subject: Subject) -> Rows:
+    """64 requests with a long prefix in common, with and without reading it once for all."""
+    if not subject.triton:
+        return
+    from inflight.kernels.gpu.backend import TritonKernels
+    from inflight.kernels.gpu.card import find_card
+
+    model = load_model(subject.settings)
+    for once in True, False:
+        kernels = TritonKernels(model.kernels.options, replace(find_card(subject.where), shares_prefixes=once))
+        settings = SchedulingSettings(max_num_tokens=256, max_batch_size=64, kv_cache_tokens=1 << 15)
+        trial = Trial(replace(model, kernels=kernels), settings)
+        prefix = trial.tokens(min(4096, trial.runner.limits.max_seq_len // 2))
+        first, last = trial.run([prefix + trial.tokens(4) for _ in range(64)], 129)
+        yield {"prefix": len(prefix), "read once": once, "output tokens/s": 64 * 128 / (last - first)}
+
+
+def throughput(subject: Subject, variant: str) -> Rows:
+    """One wave of as many requests as the cache holds, which is far fewer than the published runs had."""
+    if variant not in subject.precisions():
+        return
+    ceilings, model = measure_ceilings(subject), replace(subject.settings, **subject.precisions()[variant])
+    trial = Trial(model, SchedulingSettings(max_batch_size=2048 if subject.gpu else None))
+    limits, quantized = trial.runner.limits, bool(trial.runner.model.kernels.options.quantization)
+    comparable = subject.gpu and subject.settings.model == "llama-3.1-8b" and "H100" in torch.cuda.get_device_name()
+    for inputs, outputs in H100 if subject.gpu else CPU_WORKLOADS:
+        if inputs + outputs > limits.max_seq_len:
+            continue
+        fitting = min(limits.max_batch_size, limits.blocks // -(-(inputs + outputs) // limits.block_size))
+        requests = fitting if subject.gpu else CPU_WORKLOADS[inputs, outputs]
+        seconds = trial.run([trial.tokens(inputs) for _ in range(requests)], outputs)[1]
+        published = H100[inputs, outputs][quantized] if comparable else ()
+        yield {
+            "input / output": f"{inputs} / {outputs}",
+            "requests": requests,
+            "output tokens/s": requests * outputs / seconds,
+            "ceiling": requests * outputs / trial.least_seconds(ceilings, requests, inputs, outputs),
+            **dict(zip(("TensorRT-LLM, published", "target"), published, strict=False)),
+        }
+
+
+def baseline(subject: Subject) -> Rows:
+    """transformers' `generate`, on the same shape."""
+    import transformers
+
+    checkpoint = load_config(subject.settings).checkpoint
+    values = checkpoint.read_json("config.json") if checkpoint else SHAPES[subject.settings.model]
+    dtype = subject.kernels().options.dtype if subject.gpu else torch.float32
+    with subject.where:
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**values), dtype=dtype)
+    wave = (256, 128, 128) if subject.gpu else (16, 128, 32)
+    for index, (requests, inputs, outputs) in enumerate([(1, 8, 2), (1, *SOLO), wave]):
+        prompts = torch.randint(model.config.get_text_config().vocab_size, (requests, inputs), device=subject.where)
+        start = time.perf_counter()
+        lengths = {"min_new_tokens": outputs, "max_new_tokens": outputs}
+        model.eval().generate(
+            prompts, attention_mask=torch.ones_like(prompts), do_sample=False, pad_token_id=0, **lengths
+        ).cpu()
+        rate = requests * outputs / (time.perf_counter() - start)
+        if index:  # the first warms up
+            yield {"input / output": f"{inputs} / {outputs}", "requests": requests, "output tokens/s": rate}

@@ -1,0 +1,151 @@
+"""Each kernel's time at the model's shapes, beside torch's and beside the device's ceilings."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from inflight.check.subject import Rows, Subject, measure_ceilings
+from inflight.kernels.interface import Draw, Linear
+from inflight.kernels.reference import ReferenceKernels
+from inflight.kernels.scenes import Scene, Span
+from inflight.kernels.twins import Twins
+from inflight.models.decoder import Decoder
+
+# Sequences and their length.
+GPU_GENERATION, CPU_GENERATION = ((1, 32768), (64, 2048), (256, 1024), (1024, 256)), ((1, 4096), (32, 512))
+GPU_CONTEXTS, CPU_CONTEXTS = ((64, 128), (4, 2048), (1, 8192)), ((4, 128), (1, 1024))
+# Rows, columns, warps and stages that might beat the usual tiles.
+WIDE_TILES = (128, 64, 8, 7), (128, 128, 8, 3), (128, 128, 8, 5), (64, 64, 4, 5), (64, 64, 4, 3), (128, 32, 8, 7)
+NARROW_TILES = (16, 64, 4, 3), (16, 32, 4, 5), (16, 32, 2, 5), (16, 32, 2, 7), (16, 128, 4, 3), (16, 128, 8, 5)
+TILE_CASES = [Span(4160, 1, 4096)] * 64, [Span(0, 2048)] * 4, [Span(1023, 1)] * 256
+
+
+def attention(subject: Subject) -> Rows:
+    ceilings = measure_ceilings(subject)
+    yield {"case": "ceilings", "GB/s": ceilings.bytes_per_s / 1e9, "TFLOP/s": ceilings.flops / 1e12}
+    for variant, changes in subject.precisions().items():
+        model = subject.one_layer(**changes)
+        config, token_bytes = model.config, model.kernels.block_bytes(model.cache_shape(16)) / 16
+        cases = [(count, length, 1) for count, length in (GPU_GENERATION if subject.gpu else CPU_GENERATION)]
+        cases += [(count, length, length) for count, length in (GPU_CONTEXTS if subject.gpu else CPU_CONTEXTS)]
+        for count, length, queries in cases:
+            seconds = _attend(subject, model, [Span(length - queries, queries)] * count)
+            read = count * length * token_bytes / seconds
+            flops = 2 * count * length * (queries + 1) * config.heads * config.head_dim / seconds
+            yield {
+                "case": f"{'generation' if queries == 1 else 'context'} {count} x {length}",
+                "variant": variant,
+                "us": seconds * 1e6,
+                **({"GB/s": read / 1e9} if queries == 1 else {"TFLOP/s": flops / 1e12}),
+                "of ceiling": max(read / ceilings.bytes_per_s, flops / ceilings.flops),
+                **({} if changes else _torch_attention(subject, model, count, length, queries)),
+            }
+
+
+def _attend(subject: Subject, model: Decoder, spans: Sequence[Span]) -> float:
+    kernels, twins = model.kernels, Twins(model.kernels)
+    shape, layer = (
+        model.cache_shape(getattr(kernels, "block_size", 16)),
+        replace(model.layers[0].attention, rotary=None),
+    )
+    scene = Scene(spans, shape.block_size, subject.where)
+    cache = kernels.allocate(shape, scene.blocks)
+    for batch in scene.everything(), scene.step():
+        size = len(batch.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+        qkv, plan = torch.randn(size, dtype=twins.activations, device=subject.where), kernels.plan(batch, cache)
+        kernels.write_kv(qkv, layer, plan)
+    return subject.seconds(partial(kernels.attend, qkv, layer, plan), kernels)
+
+
+def _torch_attention(subject: Subject, model: Decoder, count: int, length: int, queries: int) -> dict[str, Any]:
+    """On tensors that are not paged."""
+    config, dtype = model.config, Twins(model.kernels).activations
+    sizes = (config.heads, queries), (config.kv_heads, length), (config.kv_heads, length)
+    q, k, v = (torch.randn((count, *size, config.head_dim), dtype=dtype, device=subject.where) for size in sizes)
+    work = partial(functional.scaled_dot_product_attention, q, k, v, is_causal=queries > 1, enable_gqa=True)
+    backends = {"torch flash us": SDPBackend.FLASH_ATTENTION, "cuDNN us": SDPBackend.CUDNN_ATTENTION}
+    times: dict[str, Any] = {}
+    for name, backend in list(backends.items())[: 1 + subject.gpu]:
+        with sdpa_kernel(backend):
+            try:
+                work()
+            except RuntimeError:  # it has no kernel for this case
+                continue
+            times[name] = subject.seconds(work) * 1e6
+    return times
+
+
+def tiles(subject: Subject) -> Rows:
+    """Attention with other tile shapes, and without the reading of a shared prefix once."""
+    if not subject.triton:
+        return
+    from triton.runtime.errors import OutOfResources
+
+    from inflight.kernels.gpu.backend import TritonKernels
+    from inflight.kernels.gpu.card import Tile, find_card
+    from inflight.kernels.gpu.plan import usual_tiles
+
+    card = find_card(subject.where)
+    sharing, context, generation = TILE_CASES
+    for variant, changes in subject.precisions().items():
+        model = subject.one_layer(**changes)
+        wide, narrow = usual_tiles(card, model.cache_shape(16), model.kernels.options.dtype)
+        trials = [
+            (f"64 sharing 4096, read once: {on}", sharing, replace(card, shares_prefixes=on)) for on in (True, False)
+        ]
+        for tile in wide, *map(Tile._make, WIDE_TILES):
+            trials.append((f"context 4 x 2048, {tuple(tile)}", context, replace(card, tiles=(tile, narrow))))
+        for tile in narrow, *map(Tile._make, NARROW_TILES):
+            trials.append((f"generation 256 x 1024, {tuple(tile)}", generation, replace(card, tiles=(wide, tile))))
+        for case, spans, other in trials:
+            try:
+                seconds = _attend(subject, replace(model, kernels=TritonKernels(model.kernels.options, other)), spans)
+            except OutOfResources:
+                continue
+            yield {"case": case, "variant": variant, "us": seconds * 1e6}
+
+
+def products_and_sampling(subject: Subject) -> Rows:
+    ceilings = measure_ceilings(subject)
+    for variant, changes in subject.precisions().items():
+        model = subject.one_layer(**changes)
+        kernels, config, twins = model.kernels, model.config, Twins(model.kernels)
+        norm, outputs = twins.make_norm(config.width, False), 2 * config.mlp_width
+        linear = Linear(twins.random(outputs, config.width), activation="silu", gated=True)
+        plain = ReferenceKernels(replace(kernels.options, dtype=twins.activations))
+        ours, theirs = kernels.pack(linear), plain.pack(linear)
+        weight_bytes = outputs * config.width * (1 if kernels.options.quantization else kernels.options.dtype.itemsize)
+        flops = ceilings.flops * (2 if kernels.options.quantization else 1)
+        for tokens in (1, 256, 8192) if subject.gpu else (1, 32, 512):
+            x = twins.random(tokens, config.width).to(twins.activations)
+            seconds = subject.seconds(partial(kernels.norm_linear, x, None, norm, ours), kernels)
+            least = max(weight_bytes / ceilings.bytes_per_s, 2 * tokens * outputs * config.width / flops)
+            yield {
+                "case": f"norm, gate and up, {tokens} tokens",
+                "variant": variant,
+                "us": seconds * 1e6,
+                "of ceiling": least / seconds,
+                "torch us": subject.seconds(partial(plain.norm_linear, x, None, norm, theirs)) * 1e6,
+            }
+    yield from _sampling(subject, config.vocab_size)
+
+
+def _sampling(subject: Subject, vocabulary: int) -> Rows:
+    twins = Twins(subject.kernels())
+    cases = {"greedy": (0, vocabulary, 1), "temperature": (1, vocabulary, 1), "top-k and top-p": (1, 40, 0.9)}
+    for rows in 1, 256 if subject.gpu else 8:
+        logits, ones = 3 * twins.random(rows, vocabulary), torch.ones(rows, device=subject.where)
+        for case, (temperature, top_k, top_p) in cases.items():
+            top_ks = (ones * min(top_k, vocabulary)).int()
+            draw = Draw(
+                temperature=ones * temperature, top_k=top_ks, top_p=ones * top_p, min_p=ones * 0, uniform=ones / 2
+            )
+            ours, theirs = (
+                subject.seconds(partial(each.sample, logits, draw), each) for each in (twins.kernels, twins.twin)
+            )
+            yield {"case": f"{case}, {rows} rows", "us": ours * 1e6, "torch us": theirs * 1e6}

@@ -1,0 +1,82 @@
+"""What each part of a check runs."""
+
+import gc
+import json
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from inflight.check import correctness, engine_times, host, kernel_times
+from inflight.check.subject import Rows, Subject
+from inflight.errors import InflightError
+from inflight.models.config import load_config
+from inflight.models.settings import ModelSettings
+
+CPU_SHAPE = {  # that of SmolLM2-135M
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+
+
+def run_part(name: str, settings: ModelSettings, profile: Path, scratch: Path) -> Rows:
+    if name.startswith("sm_"):
+        os.environ.pop("TRITON_INTERPRET", None)
+        from inflight.check.compiling import compile_kernels
+
+        return compile_kernels(int(name.removeprefix("sm_")))
+    gc.collect()
+    torch.cuda.empty_cache()  # of the part before
+    parts: dict[str, Callable[[Subject], Rows]] = {
+        "device": describe,
+        "twins": correctness.twins,
+        "model": correctness.against_transformers,
+        "attention": kernel_times.attention,
+        "products": kernel_times.products_and_sampling,
+        "latency": partial(engine_times.latency, profile=profile),
+        "throughput": partial(engine_times.throughput, variant="as set"),
+        "fp8": partial(engine_times.throughput, variant="fp8"),
+        "sharing": engine_times.sharing,
+        "tiles": kernel_times.tiles,
+        "host": host.host_time,
+        "transformers": engine_times.baseline,
+    }
+    return parts[name](_subject(settings, scratch))
+
+
+def _subject(settings: ModelSettings, scratch: Path) -> Subject:
+    model, where = settings.model, Subject(settings).where
+    if where.type == "cuda":
+        torch.cuda.set_device(where)
+    if model == "auto" and where.type == "cuda":
+        model = "llama-3.1-8b" if torch.cuda.get_device_properties(where).total_memory > 30 << 30 else "llama-3.2-1b"
+    elif model == "auto":
+        folder = scratch / "smollm2-135m"
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(CPU_SHAPE))
+        model = str(folder)
+    return Subject(replace(settings, model=model, random_weights=True))
+
+
+def describe(subject: Subject) -> Rows:
+    if load_config(subject.settings).head:
+        raise InflightError(f"{subject.settings.model} is an encoder: name a model that generates, or none.")
+    kernels = subject.kernels()
+    yield {
+        "device": torch.cuda.get_device_name() if subject.gpu else f"CPU, {torch.get_num_threads()} threads",
+        "kernels": type(kernels).__name__,
+        "dtype": str(kernels.options.dtype).removeprefix("torch."),
+        "shape": Path(subject.settings.model).name,
+        **{package: version(package) for package in ("torch", "triton" if subject.gpu else "numba", "transformers")},
+    }

@@ -1,0 +1,110 @@
+"""Runs a check's parts in another process, since a bad kernel ruins its process's GPU context or never returns."""
+
+import multiprocessing
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from inflight.engine.collector import calm_collector
+from inflight.errors import InflightError
+from inflight.models.settings import ModelSettings
+
+# In the order of their worth, with the share of the whole time that each may take.
+PARTS = {
+    "device": 0.2,
+    "twins": 0.25,
+    "model": 0.25,
+    "attention": 0.15,
+    "products": 0.15,
+    "latency": 0.25,
+    "sharing": 0.15,
+    "host": 0.15,
+    "throughput": 0.45,
+    "transformers": 0.15,
+    "fp8": 0.45,
+    "tiles": 0.2,
+}
+RunPart = Callable[[str, ModelSettings, Path, Path], Iterator[dict[str, Any]]]
+
+
+@dataclass
+class Outcome:
+    name: str
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    seconds: float = 0.0
+    error: str | None = None
+    out_of_time: bool = False  # the whole check's; a part that passes its own share has an error
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.error) or any(row.get("faults") for row in self.rows)
+
+
+def _run_part(name: str, settings: ModelSettings, profile: Path, scratch: Path) -> Iterator[dict[str, Any]]:
+    from inflight.check.parts import run_part  # imports torch
+
+    rows = run_part(name, settings, profile, scratch)
+    calm_collector()  # as the engine's process does
+    return rows
+
+
+def _work(pipe: Connection, run: RunPart, names: Sequence[str], *arguments: Any) -> None:
+    """Sends each row, then None at the end of a part, or else an error's text."""
+    try:
+        for name in names:
+            for row in run(name, *arguments):
+                pipe.send(row)
+            pipe.send(None)
+    except InflightError as error:
+        pipe.send(str(error))
+    except Exception:
+        pipe.send(traceback.format_exc())
+
+
+def supervise(
+    names: Sequence[str], settings: ModelSettings, profile: Path, seconds: float, run: RunPart = _run_part
+) -> Iterator[Outcome]:
+    """Each part's outcome as it ends. After a failure, a new process takes up the rest."""
+    context, deadline, left = multiprocessing.get_context("spawn"), time.monotonic() + seconds, list(names)
+    with tempfile.TemporaryDirectory() as scratch:
+        while left and time.monotonic() < deadline:
+            ours, theirs = context.Pipe(duplex=False)
+            worker = context.Process(target=_work, args=(theirs, run, left, settings, profile, Path(scratch)))
+            worker.start()
+            theirs.close()
+            try:
+                while left:
+                    name = left.pop(0)
+                    outcome = _follow(ours, name, seconds * (PARTS.get(name, 1) if len(names) > 1 else 1), deadline)
+                    yield outcome
+                    if outcome.error or outcome.out_of_time:
+                        break
+                else:
+                    worker.join(5)
+            finally:
+                worker.kill()
+                worker.join()
+    yield from (Outcome(name, out_of_time=True) for name in left)
+
+
+def _follow(pipe: Connection, name: str, allowed: float, deadline: float) -> Outcome:
+    outcome, start = Outcome(name), time.monotonic()
+    try:
+        while pipe.poll(max(min(start + allowed, deadline) - time.monotonic(), 0)):
+            message = pipe.recv()
+            if not isinstance(message, dict):
+                outcome.error = message
+                break
+            outcome.rows.append(message)
+        else:
+            outcome.out_of_time = deadline <= start + allowed
+            outcome.error = None if outcome.out_of_time else f"It did not end within {allowed:.0f} s."
+    except EOFError:
+        outcome.error = "Its process died."
+    outcome.seconds = time.monotonic() - start
+    return outcome
