@@ -4,7 +4,8 @@ import fcntl
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ def kernel(function: Callable[..., Any]) -> Any:
         compiled = numba.njit(function, nogil=True, cache=_can_keep(), error_model="numpy", no_cfunc_wrapper=True)
     finally:
         numba.config.CACHE_DIR = users_choice
-    compiled.compile = partial(_compile_in_turn, compiled.compile)
+    compiled.compile = partial(_compile_in_turn, compiled.compile, compiled.stats.cache_path, function.__name__)
     return compiled
 
 
@@ -55,14 +56,34 @@ def _can_keep() -> bool:
     return True
 
 
-def _compile_in_turn(compile: Callable[[Any], Any], signature: Any) -> Any:
+def _compile_in_turn(compile: Callable[[Any], Any], folder: str | None, name: str, signature: Any) -> Any:
     """Processes that save at once can file one's code under another's types or processor."""
+    if folder is None:
+        return compile(signature)
     try:
         with (CACHE / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return compile(signature)
+            with _only_sound_files(Path(folder), name):
+                return compile(signature)
     except OSError:
         return compile(signature)  # if only saving it failed, the code is in memory by now
+
+
+@contextmanager
+def _only_sound_files(folder: Path, name: str) -> Iterator[None]:
+    """Numba runs whatever its files hold, even after a power cut. So a kernel's go if they are not as it left them."""
+    pattern, record = f"*.{name}-*.nb[ic]", folder / f"{name}.sha256"
+
+    def digest() -> bytes:
+        return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob(pattern)))).digest()
+
+    recorded = record.read_bytes() if record.exists() else None
+    if digest() != recorded:
+        for path in folder.glob(pattern):
+            path.unlink()
+    yield
+    if (saved := digest()) != recorded:
+        record.write_bytes(saved)
 
 
 @inlined

@@ -40,6 +40,17 @@ def test_processes_that_start_together_compile_in_turn(tmp_path):
     assert run_together(tmp_path, 2) == ["42 0", "42 1"]
 
 
+def test_damaged_files_are_compiled_again(tmp_path):
+    run_together(tmp_path, 1)
+    # The last is machine code that still unpickles.
+    damages = [("*.nbi", lambda _: b""), ("*.nbc", lambda _: b""), ("*.nbc", lambda data: data.replace(b"ELF", b"elf"))]
+    for pattern, damage in damages:
+        (path,) = tmp_path.rglob(pattern)
+        path.write_bytes(damage(path.read_bytes()))
+        assert run_together(tmp_path, 1) == ["42 0"]
+    assert run_together(tmp_path, 1) == ["42 1"]
+
+
 def test_code_is_kept_nowhere_else_if_the_folder_cannot_be_made(tmp_path, capfd):
     (tmp_path / "cache").touch()
     assert run_together(tmp_path, 1) == ["42 0"]
