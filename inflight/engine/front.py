@@ -17,13 +17,13 @@ from inflight.engine.tokenizer import TOKENIZER_FILES, Tokenizer
 from inflight.errors import InflightError, RequestError
 from inflight.models.checkpoint import Checkpoint
 from inflight.models.config import load_config
+from inflight.models.generation import read_sampling_defaults
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import Limits, check_fits
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
-SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 TASKS = {
     "generate": "text generation (/v1/chat/completions, generate)",
     "embed": "embeddings (/v1/embeddings, embed)",
@@ -59,9 +59,7 @@ class Front:
 
     def _read_checkpoint(self, checkpoint: Checkpoint) -> None:
         generation = checkpoint.read_json("generation_config.json")
-        self.sampling_defaults = {
-            name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None
-        }
+        self.sampling_defaults = {} if self.config.head else read_sampling_defaults(checkpoint)
         named = [generation.get("eos_token_id"), checkpoint.read_json("config.json").get("eos_token_id")]
         if any((checkpoint.folder / name).exists() for name in TOKENIZER_FILES):
             self._tokenizer = Tokenizer(checkpoint.folder)

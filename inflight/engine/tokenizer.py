@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from inflight.errors import InflightError, RequestError
+from inflight.models.checkpoint import VOCABULARY_FILES, Checkpoint
 
 # Special tokens have no text in an answer, but for these, which set off tool calls and thinking.
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
+TOKENIZER_FILES = ("tokenizer.json", *VOCABULARY_FILES)
+BYTE_LEVEL = re.compile(rb'"type":\s*"ByteLevel"')
 
 
 class Pieces(dict[int, bytes]):
@@ -27,11 +29,10 @@ class Tokenizer:
     """A checkpoint's tokenizer. Any thread may call it."""
 
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer  # takes seconds
-        from transformers.convert_slow_tokenizer import bytes_to_unicode
+        from transformers.convert_slow_tokenizer import bytes_to_unicode  # takes seconds
 
         try:
-            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.pretrained = _load(folder)
             self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # tokenizers raises bare Exceptions
             reason = " ".join(str(error).split())[:300]
@@ -93,3 +94,29 @@ class Tokenizer:
         if byte := re.fullmatch("<0x(..)>", name):
             return bytes.fromhex(byte[1])
         return text.encode() if "\ufffd" in name else bytes(self._byte_of[letter] for letter in name)
+
+
+def _load(folder: Path) -> Any:
+    from tokenizers.decoders import ByteLevel
+    from transformers import AutoTokenizer, TokenizersBackend
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    file = folder / "tokenizer.json"
+    if not file.exists() and (folder / "tekken.json").exists():
+        given = Checkpoint(str(folder), folder, on_hub=False).read_json("tokenizer_config.json")
+        converted = convert_tekken_tokenizer(str(folder / "tekken.json"), given.get("chat_template"))
+        converted.add_bos_token = True  # as Mistral's own library does
+        return converted
+    # Otherwise, with mistral-common installed, a Mistral model gets a tokenizer of another interface.
+    named = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    if type(named) is TokenizersBackend or not file.exists():
+        return named
+    if not isinstance(named.backend_tokenizer.decoder, ByteLevel) and not BYTE_LEVEL.search(file.read_bytes()):
+        return named
+    # A named class takes only the vocabulary from the file, and splits text in its own way. For byte-level vocabularies
+    # that is often not the model's: DeepSeek's distilled Llamas lose their spaces, and SmolLM2 its rule for digits.
+    written = TokenizersBackend.from_pretrained(folder)
+    for role, token in named.special_tokens_map.items():
+        if getattr(written, role, None) is None and written.backend_tokenizer.token_to_id(token) is not None:
+            setattr(written, role, token)  # the class's default, as GPT-2's files name none
+    return written

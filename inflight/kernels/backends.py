@@ -35,6 +35,7 @@ def choose_kernels(
     backend: str | None = None,
     dtype: str = "auto",
     stored_dtype: str = "bfloat16",
+    overflows_float16: bool = False,
     kv_cache_dtype: Literal["auto", "fp8"] = "auto",
     quantization: Literal["int8", "fp8"] | None = None,
     batch_invariant: bool = False,
@@ -55,7 +56,11 @@ def choose_kernels(
     capability = torch.cuda.get_device_capability(where) if on_gpu else (0, 0)
     if stored_dtype == "fp8" and dtype == "auto" and chosen.quantization == "fp8" and capability >= (8, 9):
         quantization = "fp8"
-    if dtype == "auto" and on_gpu:
+    if overflows_float16 and dtype == "float16" and backend != "cpu":  # whose activations are always float32
+        raise InflightError("This model's activations overflow float16: drop --dtype, or use bfloat16 or float32.")
+    if dtype == "auto" and on_gpu and overflows_float16:
+        dtype = "float32" if capability < (8, 0) else "bfloat16"
+    elif dtype == "auto" and on_gpu:
         dtype = "float16" if stored_dtype == "float16" or capability < (8, 0) else "bfloat16"
     elif dtype == "auto":
         dtype = "float32" if backend != "cpu" else "float16" if stored_dtype == "float16" else "bfloat16"
@@ -89,6 +94,10 @@ def choose_device(name: str | None, backend: str | None) -> torch.device:
         return torch.device("cpu")
     if kind != "cuda" or not (index or "0").isdigit():
         raise InflightError(f"--device must be cpu, cuda or cuda:N, not {name!r}.")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise InflightError(f"There is no {name}: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
+    if int(index or 0) >= (count := torch.cuda.device_count()):
+        advice = "Check that NVIDIA's driver is on the library path" if torch.version.cuda else "Install a CUDA torch"
+        raise InflightError(
+            f"There is no {name}: torch sees {count} GPUs. {'Choose one of them' if count else advice}, "
+            "or use --device cpu."
+        )
     return torch.device("cuda", int(index or 0))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partialmethod
 from pathlib import Path
@@ -12,7 +12,15 @@ from inflight.errors import InflightError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "sentencepiece.bpe.model", "merges.txt", "vocab.txt"]
+# Only what is read: offline, the Hub's client refuses a cached model that lacks any file that is asked for.
+SMALL_FILES = [
+    *("config.json", "generation_config.json", "adapter_config.json", WEIGHTS_INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "*[Pp]ooling*/config.json"),
+]
+# What a tokenizer is built from where there is no tokenizer.json.
+VOCABULARY_FILES = ["tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "tekken.json"]
 
 
 @dataclass(frozen=True)
@@ -34,17 +42,27 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """The safetensors files. They are downloaded only now, once the configuration has been accepted."""
-        names = sorted(set(self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [WEIGHTS]
+        shards = sorted(set(self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values()))
+        with _hub_errors(self.name) if self.on_hub else nullcontext():
+            # As in transformers, a whole file goes before shards, whose index may be left from an earlier save.
+            return [self._weights(name) for name in (shards if shards and not self._has(WEIGHTS) else [WEIGHTS])]
+
+    def _has(self, name: str) -> bool:
+        from huggingface_hub.errors import EntryNotFoundError
+
+        with suppress(EntryNotFoundError, InflightError):
+            return self._weights(name).exists()
+        return False
+
+    def _weights(self, name: str) -> Path:
         if self.on_hub:
             from huggingface_hub import hf_hub_download
 
-            with _hub_errors(self.name):
-                # A snapshot's folder is named for its commit, so the weights match the configuration.
-                return [Path(hf_hub_download(self.name, name, revision=self.folder.name)) for name in names]
-        for name in names:
-            if not (self.folder / name).exists():
-                raise InflightError(f"{self.folder} has no {name}. Weights load from safetensors files only: add it.")
-        return [self.folder / name for name in names]
+            # A snapshot's folder is named for its commit, so the weights match the configuration.
+            return Path(hf_hub_download(self.name, name, revision=self.folder.name))
+        if not (self.folder / name).exists():
+            raise InflightError(f"{self.folder} has no {name}. Weights load from safetensors files only: add it.")
+        return self.folder / name
 
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
@@ -58,28 +76,43 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
 
     silent = type("Silent", (tqdm,), {"__init__": partialmethod(tqdm.__init__, disable=True)})
     with _hub_errors(model):
-        snapshot = snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=silent)
-    return Checkpoint(model, Path(snapshot), on_hub=True)
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=silent))
+        if not (folder / "tokenizer.json").exists():
+            wanted = [*SMALL_FILES, *VOCABULARY_FILES, "merges.txt"]
+            snapshot_download(model, revision=folder.name, allow_patterns=wanted, tqdm_class=silent)
+    return Checkpoint(model, folder, on_hub=True)
 
 
 @contextmanager
 def _hub_errors(model: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
     try:
         yield
-    except errors.GatedRepoError as error:
-        raise InflightError(
-            f"{model} is gated: accept its terms at https://huggingface.co/{model}, then set HF_TOKEN."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise InflightError(f"{model} has no such revision: check --revision.") from error
-    except errors.RemoteEntryNotFoundError as error:
-        raise InflightError(f"{model} has no safetensors weights: choose a model that has them.") from error
-    except (errors.HFValidationError, errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        raise InflightError(
+    except Exception as error:  # the client lets those of its HTTP library, and of Xet, through
+        raise InflightError(_explain(model, error)) from error
+
+
+def _explain(model: str, error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    # Whatever keeps the client from the Hub, it reports that the cache lacks the file.
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+    if isinstance(cause, errors.GatedRepoError):
+        return f"{model} is gated: accept its terms at https://huggingface.co/{model}, then set HF_TOKEN."
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"{model} has no such revision: check --revision."
+    if isinstance(cause, errors.RemoteEntryNotFoundError):
+        return f"{model} has no safetensors weights, or not all of them: choose a model that has them."
+    if isinstance(cause, errors.HFValidationError) or status in (401, 403, 404):
+        return (
             f"Cannot find the model {model!r} as a folder or on the Hugging Face Hub: "
-            "check the spelling and the network, and set HF_TOKEN if it is private."
-        ) from error
-    except OSError as error:
-        raise InflightError(f"Cannot download {model}: {error}. Check the disk, or set HF_HOME.") from error
+            "check the spelling, and set HF_TOKEN if it is private."
+        )
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return f"{model} is no folder, the cache lacks some or all of it, and HF_HUB_OFFLINE is set: unset it once."
+    if status == 429:
+        return f"The Hub refuses {model} for too many requests (429): wait, or set HF_TOKEN for a higher limit."
+    if status:
+        return f"The Hub answers {status} for {model}: try again later."
+    advice = "the disk, or set HF_HOME" if getattr(cause, "errno", None) else "the network, and try again"
+    return f"Cannot download {model}: {type(cause).__name__}: {' '.join(str(cause).split()):.200}. Check {advice}."

@@ -21,6 +21,16 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
 REQUIRED = {"is_causal": True, "rope_interleaved": False}  # of every decoder; see `Family.required`
+# transformers reads these only in the families whose defaults name them. Elsewhere they are leftovers.
+FAMILY_KEYS = {
+    "layer_types",
+    "query_pre_attn_scalar",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "rope_local_base_freq",
+}
+# With these, transformers takes the model's settings or weights from somewhere else.
+REDIRECTIONS = ("per_layer_config", "configuration_files", "transformers_weights")
 FP8_METHODS = ("fp8", "fbgemm_fp8", "float-quantized")
 # How the architecture's name in config.json may end.
 DECODERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -51,7 +61,7 @@ class ModelConfig:
     logit_softcap: float
     dtype: str  # of the stored weights
     fp8: bool  # they are stored in 8 bits, with scales
-    fp8_block: tuple[int, int] | None  # the rows and columns that share a scale, if those are not whole
+    fp8_blocks: frozenset[tuple[int, ...]]  # the rows and columns that share a scale, if those are not whole
     # For an encoder:
     head: Head | None = None
     first_position: int = 0  # its row in the table of positions
@@ -71,6 +81,11 @@ def load_config(settings: ModelSettings) -> ModelConfig:
             raise InflightError(f"{settings.model} is a built-in shape without weights: add --random-weights.")
         return _read(SHAPES[settings.model], None)
     checkpoint = open_checkpoint(settings.model, settings.revision)
+    if (checkpoint.folder / "adapter_config.json").exists():
+        raise InflightError(
+            f"{settings.model} holds an adapter (adapter_config.json), and adapters are not implemented: "
+            "merge it into the weights with peft's merge_and_unload, and save those in a folder of their own."
+        )
     stored = checkpoint.read_json("config.json")
     if not stored:
         raise InflightError(f"{settings.model} has no config.json: give a model in the Hugging Face format.")
@@ -87,6 +102,7 @@ def _read(stored: Values, checkpoint: Checkpoint | None) -> ModelConfig:
     values = {**DEFAULTS, **family.defaults, **stored, **stored.get("text_config", {})}
     values |= {new: values[old] for old, new in family.spellings.items() if values.get(old) is not None}
     _refuse_unimplemented(family, values)
+    values = {key: value for key, value in values.items() if key in family.defaults or key not in FAMILY_KEYS}
     width, heads, layers = (_size(values, key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
     head_dim = _size(values, "head_dim", width // heads)
     kv_heads = _size(values, "num_key_value_heads", heads)
@@ -95,7 +111,9 @@ def _read(stored: Values, checkpoint: Checkpoint | None) -> ModelConfig:
     if 0 < len(values.get("layer_types") or ()) < layers:
         raise ValueError("layer_types has fewer entries than there are layers")
     windows = tuple(_window(family, values, layer) for layer in range(layers))
-    rotaries = tuple(None if family.names.positions else read_rotary(values, head_dim, bool(each)) for each in windows)
+    rotaries = tuple(
+        None if family.names.positions else read_rotary(family, values, head_dim, bool(each)) for each in windows
+    )
     reach = [rotary.positions for rotary in rotaries if rotary] or [_size(values, "max_position_embeddings")]
     quantization = values.get("quantization_config") or {}
     first_position = values["pad_token_id"] + 1 if family.positions_follow_padding else 0
@@ -125,7 +143,7 @@ def _read(stored: Values, checkpoint: Checkpoint | None) -> ModelConfig:
         logit_softcap=float(values.get("final_logit_softcapping") or 0),
         dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",
         fp8=bool(quantization),
-        fp8_block=quantization.get("weight_block_size"),
+        fp8_blocks=_fp8_blocks(quantization),
         head=read_head(checkpoint, values, reranks, positions) if family.encoder and checkpoint else None,
         first_position=first_position,
         token_types=_size(values, "type_vocab_size") if family.encoder else 0,
@@ -153,14 +171,34 @@ def _refuse_unimplemented(family: Family, values: Values) -> None:
     quantization = values.get("quantization_config") or {"quant_method": "fp8"}
     method = quantization.get("format" if quantization.get("quant_method") == "compressed-tensors" else "quant_method")
     required = {**({} if family.encoder else REQUIRED), **family.required}
+    transforms = ((quantization.get("transform_config") or {}).get("config_groups") or {}).values()
     checks = [
         ("hidden_act", values["hidden_act"], list(ACTIVATIONS)),
         ("quantization_config", method, FP8_METHODS),
+        # Rotations of activations. Those of weights have been applied to the stored ones.
+        *(
+            ("transform_config's location", each["location"], ("weight_input", "weight_output"))
+            for transform in transforms
+            for each in transform["apply"]
+        ),
+        *((key, values.get(key) or None, [None]) for key in REDIRECTIONS),
         *(("layer_types", kind, ("full_attention", "sliding_attention")) for kind in values.get("layer_types") or ()),
         *((key, values[key], [only]) for key, only in required.items() if values.get(key) is not None),
     ]
     for check in checks:
         require(*check)
+
+
+def _fp8_blocks(quantization: Values) -> frozenset[tuple[int, ...]]:
+    """compressed-tensors may give each group of layers its own."""
+    blocks = [quantization.get("weight_block_size", (128, 128) if quantization.get("quant_method") == "fp8" else None)]
+    for group in (quantization.get("config_groups") or {}).values():
+        weights = group.get("weights") or {}
+        blocks += [weights.get("block_structure"), weights.get("strategy") == "group" and (1, weights["group_size"])]
+    sides = frozenset(tuple(map(int, each.split("x") if isinstance(each, str) else each)) for each in blocks if each)
+    if any(len(each) != 2 or min(each) < 1 for each in sides):
+        raise ValueError("a block of quantization_config must have two sides of 1 or more")
+    return sides
 
 
 def _size(values: Values, key: str, default: int | None = None) -> int:

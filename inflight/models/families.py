@@ -41,19 +41,21 @@ class Family:
     spellings: Mapping[str, str] = field(default_factory=dict)  # its keys in config.json, to Llama's
     defaults: Values = field(default_factory=dict)  # what transformers takes for a key that config.json leaves out
     required: Values = field(default_factory=dict)  # the one value of a key that we implement
+    rope_aliases: Mapping[str, str] = field(default_factory=dict)  # what it means by a rope_type
     slides: Callable[[Values, int], bool] = lambda values, layer: False  # whether a layer has the sliding window
     biases: frozenset[str] = frozenset()  # of qkv, out and mlp, whatever config.json says
     gated: bool = True
     layer_norm: bool = False  # in place of RMS norm
     norm_offset: float = 0.0  # added to every norm's stored weight
     scaled_embedding: bool = False  # by the square root of the width
+    overflows_float16: bool = False  # its activations pass 65,504
     transposed: bool = False  # linear layers are stored as [inputs, outputs]
     encoder: bool = False
     positions_follow_padding: bool = False  # the first position's row is the one after pad_token_id
 
 
 QWEN2 = Family(
-    defaults={"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28},
+    defaults={"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28, "layer_types": None},
     slides=lambda values, layer: values.get("use_sliding_window", False) and layer >= values["max_window_layers"],
     biases=frozenset({"qkv"}),
 )
@@ -67,19 +69,21 @@ GEMMA = Family(
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
         "head_dim": 256,
-        "hidden_act": "gelu_pytorch_tanh",
+        "hidden_activation": "gelu_pytorch_tanh",
         "tie_word_embeddings": True,
         "query_pre_attn_scalar": 256,
         "sliding_window": 4096,
+        "layer_types": None,
     },
     required={"use_bidirectional_attention": False},
-    slides=lambda values, layer: (layer + 1) % values["sliding_window_pattern"] != 0,
     norm_offset=1.0,
     scaled_embedding=True,
+    overflows_float16=True,
 )
 GEMMA3 = replace(
     GEMMA,
     names=replace(GEMMA.names, head_norms=HEAD_NORMS),
+    slides=lambda values, layer: (layer + 1) % values["sliding_window_pattern"] != 0,
     defaults={
         **GEMMA.defaults,
         "vocab_size": 262208,
@@ -87,6 +91,7 @@ GEMMA3 = replace(
         "sliding_window_pattern": 6,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
+        "final_logit_softcapping": None,
     },
 )
 BERT = Family(
@@ -104,7 +109,7 @@ BERT = Family(
         scorer=("pooler.dense", "classifier"),
     ),
     spellings={"layer_norm_eps": "rms_norm_eps"},
-    defaults={"hidden_act": "gelu", "rms_norm_eps": 1e-12, "type_vocab_size": 2, "tie_word_embeddings": True},
+    defaults={"hidden_act": "gelu", "layer_norm_eps": 1e-12, "type_vocab_size": 2, "tie_word_embeddings": True},
     required={"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
     biases=frozenset({"qkv", "out", "mlp"}),
     gated=False,
@@ -121,7 +126,10 @@ ROBERTA = replace(
 # By the model_type of config.json.
 FAMILIES = {
     "llama": Family(defaults={"max_position_embeddings": 2048}),
-    "mistral": Family(defaults={"num_key_value_heads": 8, "sliding_window": 4096}, slides=lambda values, layer: True),
+    "mistral": Family(
+        defaults={"num_key_value_heads": 8, "sliding_window": 4096, "layer_types": None},
+        slides=lambda values, layer: True,
+    ),
     "qwen2": QWEN2,
     "qwen3": replace(
         QWEN2,
@@ -132,16 +140,17 @@ FAMILIES = {
     "phi3": Family(
         names=TensorNames(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",)),
         defaults={"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
+        rope_aliases={"su": "longrope", "yarn": "longrope"},
         slides=lambda values, layer: True,
     ),
     "gemma2": replace(
         GEMMA,
         defaults={
             **GEMMA.defaults,
-            "sliding_window_pattern": 2,
             "final_logit_softcapping": 30.0,
             "attn_logit_softcapping": 50.0,
         },
+        slides=lambda values, layer: layer % 2 == 0,
     ),
     "gemma3": GEMMA3,
     "gemma3_text": GEMMA3,
@@ -167,7 +176,7 @@ FAMILIES = {
             "activation_function": "hidden_act",
             "layer_norm_epsilon": "rms_norm_eps",
         },
-        defaults={"hidden_act": "gelu_new", "rms_norm_eps": 1e-5, "tie_word_embeddings": True},
+        defaults={"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},
         required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
         biases=frozenset({"qkv", "out", "mlp"}),
         gated=False,

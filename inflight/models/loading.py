@@ -1,5 +1,6 @@
 """From settings to a model on its device, one tensor at a time."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -46,6 +47,7 @@ def _loader(settings: ModelSettings, config: ModelConfig, stored_dtype: str) -> 
         backend=settings.backend,
         dtype=settings.dtype,
         stored_dtype=stored_dtype,
+        overflows_float16=config.family.overflows_float16,
         kv_cache_dtype=settings.kv_cache_dtype,
         quantization=settings.quantization,
         batch_invariant=settings.batch_invariant,
@@ -53,7 +55,7 @@ def _loader(settings: ModelSettings, config: ModelConfig, stored_dtype: str) -> 
     _check_fit(settings.model, config, kernels)
     if settings.random_weights or config.checkpoint is None:
         return Loader(config, kernels, RandomWeights(kernels.options.device))
-    weights = StoredWeights(config.checkpoint.weight_files(), config.fp8_block)
+    weights = StoredWeights(config.checkpoint.weight_files(), config.fp8_blocks)
     with active(kernels):
         if config.tied and weights.differ("lm_head.weight", f"{config.family.names.embedding}.weight"):
             config = replace(config, tied=False)  # fine-tuning has parted them, and left config.json as it was
@@ -103,8 +105,8 @@ class Loader:
         config, names, width = self.config, self.names, self.config.width
         assert config.head and names.positions
         scorer = zip(names.scorer, (width, 1), strict=True) if config.head.reranks else ()
-        positions = self.weights.take(f"{names.positions}.weight", config.first_position + config.max_positions, width)
-        types = self.weights.take("embeddings.token_type_embeddings.weight", config.token_types, width)
+        positions = self._take(f"{names.positions}.weight", config.first_position + config.max_positions, width)
+        types = self._take("embeddings.token_type_embeddings.weight", config.token_types, width)
         encoder = Encoder(
             config=config,
             kernels=self.kernels,
@@ -119,6 +121,14 @@ class Loader:
             self.weights.discard(left_from_training)
         self.weights.finish()
         return encoder
+
+    def _take(self, name: str, *shape: int) -> Tensor:
+        """Checked here, so that a rank reads only its own share."""
+        tensor = self.weights.take(name, *shape)
+        # The extremes are NaN if any value is, and are found 50 times as fast as `isfinite` of every value.
+        if tensor.is_cpu and not all(map(math.isfinite, tensor.aminmax())):
+            raise InflightError(f"The tensor {name} holds NaN or infinity: download it again, or use another model.")
+        return tensor
 
     def _layers(self) -> tuple[Layer, ...]:
         console = Console(stderr=True)
@@ -168,7 +178,7 @@ class Loader:
     def _linear(self, modules: list[str], outputs: list[int], inputs: int, biased: bool, **options: Any) -> Packed:
         """One matrix from several modules, or from one module that the checkpoint has joined already."""
         parts = list(zip(modules, outputs if len(modules) > 1 else [sum(outputs)], strict=True))
-        take = self.weights.take
+        take = self._take
         if self.config.family.transposed:
             weights = [take(f"{module}.weight", inputs, size).T for module, size in parts]
         else:
@@ -181,15 +191,11 @@ class Loader:
         return self.kernels.pack(Linear(weights[0].contiguous(), bias, **options))
 
     def _table(self, module: str, rows: int) -> Packed:
-        return self.kernels.pack(
-            Linear(self.weights.take(f"{module}.weight", rows, self.config.width), vocabulary=True)
-        )
+        return self.kernels.pack(Linear(self._take(f"{module}.weight", rows, self.config.width), vocabulary=True))
 
     def _norm(self, module: str, width: int) -> Norm:
         def vector(name: str) -> Tensor:
-            return self.weights.take(f"{module}.{name}", width).to(
-                self.kernels.options.device, torch.float32, copy=True
-            )
+            return self._take(f"{module}.{name}", width).to(self.kernels.options.device, torch.float32, copy=True)
 
         family = self.config.family
         return Norm(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from inflight.errors import InflightError
-from inflight.models.families import Values
+from inflight.models.families import Family, Values
 
 ORIGINAL = "original_max_position_embeddings"
 
@@ -17,19 +17,24 @@ class Rotary:
     amplitude: float = 1.0  # scales the cosines and sines
 
 
-def read_rotary(values: Values, head_dim: int, sliding: bool) -> Rotary:
+def read_rotary(family: Family, values: Values, head_dim: int, sliding: bool) -> Rotary:
     """A layer's rotary embedding, from either the old or the new spelling in config.json."""
-    given = values.get("rope_scaling") or values.get("rope_parameters") or {}
-    theta = values["rope_theta"]
     local = sliding and "rope_local_base_freq" in values
-    if "full_attention" in given:
-        given = given["sliding_attention" if sliding else "full_attention"]
-    elif local:
-        given = {}
+
+    def of_layer(given: Values) -> Values:
+        if "full_attention" in given:
+            return given["sliding_attention" if sliding else "full_attention"] or {}
+        return {} if local else given
+
+    old, new = (of_layer(values.get(key) or {}) for key in ("rope_scaling", "rope_parameters"))
     window = values["max_position_embeddings"]
-    rope = {"rope_theta": values["rope_local_base_freq"] if local else theta, ORIGINAL: window, **given}
+    rope = {"rope_theta": values["rope_local_base_freq" if local else "rope_theta"], ORIGINAL: window, **(old or new)}
+    if new.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
+        # As when rope_scaling is added by hand to a newer file. transformers would silently lose the model's base.
+        raise InflightError("rope_scaling in config.json hides the rope_theta of rope_parameters: move its keys there.")
     rope[ORIGINAL] = values.get(ORIGINAL) or rope[ORIGINAL]
     kind = rope.get("rope_type") or rope.get("type", "default")
+    kind = family.rope_aliases.get(kind, kind)
     if kind not in SCALINGS:
         raise InflightError(
             f"rope_type {kind!r} is not implemented. Choose a model with one of: {', '.join(SCALINGS)}."

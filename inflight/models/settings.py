@@ -10,7 +10,9 @@ from inflight.settings import Settings, setting
 class ModelSettings(Settings):
     model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face name or a folder.")
     revision: str | None = setting(None, "The branch, tag or commit of a Hugging Face model.")
-    device: str | None = setting(None, "cpu, cuda or cuda:N. Default: a GPU if there is one.")
+    device: str | None = setting(
+        None, "cpu, cuda or cuda:N. Default: INFLIGHT_DEVICE, or else a GPU if there is one.", env="INFLIGHT_DEVICE"
+    )
     backend: Literal["reference", "cpu", "triton", "flash-attn"] | None = setting(
         None, "Whose kernels run. Default: triton on a GPU, cpu otherwise."
     )

@@ -1,6 +1,7 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
 import re
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ UNUSED = re.compile(
     r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|position_ids$|\.(input|k|v|kv)_scale$"
     r"|^(vision_tower|multi_modal_projector)\."
 )
+TEAR_COLUMNS = 16  # even in a sparse matrix, so many zeros lie under so many other values once in 4 billion rows
 
 
 class Weights(Protocol):
@@ -32,8 +34,10 @@ class Weights(Protocol):
 class StoredWeights:
     """Reads one tensor at a time, so that the files are never in memory beside the model."""
 
-    def __init__(self, files: list[Path], fp8_block: tuple[int, int] | None) -> None:
-        self.fp8_block = fp8_block
+    def __init__(self, files: list[Path], fp8_blocks: Set[tuple[int, ...]]) -> None:
+        self.fp8_blocks = fp8_blocks
+        for path in filter(_ends_in_zeros, files):
+            raise _unwritten(path, "its last tensors")
         self.untaken = {_plain(key): (path, key) for path in files for key in _open(path).keys()}  # noqa: SIM118
 
     def take(self, name: str, *shape: int) -> Tensor:
@@ -68,16 +72,29 @@ class StoredWeights:
         path, key = self.untaken.pop(name)
         # Each opening maps the file afresh, and the pages leave resident memory with the tensor.
         tensor: Tensor = _open(path).get_tensor(key)
+        if tensor.dim() == 2 and _is_torn(tensor):
+            raise _unwritten(path, f"a stretch of {key}")
         return tensor
 
     def _unscaled(self, name: str, stored: Tensor) -> Tensor:
         """FP8 weights come with one scale for the tensor, for each row, or for each block."""
-        scale = self._read(f"{name}_scale_inv" if f"{name}_scale_inv" in self.untaken else f"{name}_scale").float()
+        scale = self._read(f"{name}_scale_inv" if f"{name}_scale_inv" in self.untaken else f"{name}_scale")
         scale = scale if scale.dim() == 2 else scale.reshape(-1, 1)
-        for axis, size in enumerate(stored.shape):
+        rows, columns = stored.shape
+        fitting = {
+            (min(height, rows), min(width, columns))
+            for height, width in {(rows, columns), (1, columns), *self.fp8_blocks}
+            if scale.shape == (-(-rows // height), -(-columns // width))
+        }
+        if len(fitting) != 1 or not scale.is_floating_point():
+            raise InflightError(
+                f"The scales of {name} are {list(scale.shape)} of {scale.dtype}, which quantization_config does not "
+                "explain: use the config.json that was saved with these weights."
+            )
+        scale = scale.float()
+        for axis, span in enumerate(fitting.pop()):
             if scale.shape[axis] > 1:
-                span = self.fp8_block[axis] if self.fp8_block else -(-size // scale.shape[axis])
-                scale = scale.repeat_interleave(span, dim=axis).narrow(axis, 0, size)
+                scale = scale.repeat_interleave(span, dim=axis).narrow(axis, 0, stored.shape[axis])
         return stored.float() * scale
 
 
@@ -111,3 +128,30 @@ def _open(path: Path) -> Any:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
         raise InflightError(f"{path} is cut short or damaged ({error}): download it again.") from error
+
+
+# A download that was cut leaves zeros in a file of the right size. Sound checkpoints have zeros too (padding rows,
+# pruned heads, the outputs of an added layer), but theirs follow the model's structure. These two signs do not.
+
+
+def _ends_in_zeros(path: Path) -> bool:
+    """Whether the file's last two matrices are nothing but zeros."""
+    file = _open(path)
+    matrices = [key for key in file.offset_keys() if len(file.get_slice(key).get_shape()) == 2]
+    last = (file.get_tensor(key).view(torch.uint8) for key in matrices[-2:])
+    return len(matrices) > 1 and not any(each[:1].any() or each.any() for each in last)
+
+
+def _is_torn(matrix: Tensor) -> bool:
+    """Whether a run of zeros that holds a whole row begins or ends in the middle of another."""
+    for columns, onward in (slice(-TEAR_COLUMNS, None), 1), (slice(TEAR_COLUMNS), -1):
+        filled = matrix[:, columns].float() != 0
+        # Rows that are empty at this edge, where their neighbour on the side away from the run is full.
+        suspects = (~filled.any(1) & filled.all(1).roll(onward))[1:-1].nonzero()[:, 0] + 1
+        if any(matrix[row].float().any() and not matrix[row + onward].float().any() for row in suspects.tolist()):
+            return True
+    return False
+
+
+def _unwritten(path: Path, part: str) -> InflightError:
+    return InflightError(f"{path} has zeros in place of {part}, as a cut download leaves: download it again.")

@@ -10,6 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from inflight import LLM, InflightError, SamplingParams
+from inflight.engine.front import Front
+from inflight.engine.settings import EngineSettings
 from inflight.models.config import load_config
 from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
@@ -17,6 +19,12 @@ from tests.models.test_families import TOKENS, logits_in_steps
 from tests.support import TINY, save_tiny_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+ROTATED = {"transform_config": {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}}
+
+
+def compressed(*groups):
+    return COMPRESSED | {"config_groups": {f"group_{i}": {"weights": weights} for i, weights in enumerate(groups)}}
 
 
 @pytest.fixture
@@ -32,6 +40,11 @@ def change_config(folder, **changes):
 def change_tensors(folder, changes):
     tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()} | changes
     save_file({name: each for name, each in tensors.items() if each is not None}, folder / "model.safetensors")
+
+
+def zeroed(data, start, stop):
+    start, stop = int(start * len(data)), int(stop * len(data))
+    return data[:start] + bytes(stop - start) + data[stop:]
 
 
 def assert_matches(folder, oracle):
@@ -99,10 +112,14 @@ def test_gemma3_loads_without_its_image_half(tmp_path):
     ("block", "suffix", "quantization"),
     [
         ((999, 999), "_scale", {"quant_method": "fp8", "activation_scheme": "static"}),
-        ((1, 999), "_scale", {"quant_method": "compressed-tensors", "format": "float-quantized"}),
+        ((1, 999), "_scale", COMPRESSED),
         ((64, 64), "_scale_inv", {"quant_method": "fp8", "weight_block_size": [64, 64]}),
+        ((128, 128), "_scale_inv", {"quant_method": "fp8"}),
+        ((128, 128), "_scale", compressed({"strategy": "block", "block_structure": [128, 128]})),
+        ((64, 80), "_scale", compressed({"strategy": "channel"}, {"strategy": "block", "block_structure": "64x80"})),
+        ((1, 64), "_scale", compressed({"strategy": "group", "group_size": 64})),
     ],
-    ids=["tensor", "row", "block"],
+    ids=["tensor", "row", "block", "default block", "block_structure", "block_structure as text", "group"],
 )
 def test_fp8_weights_are_scaled_by_tensor_row_or_block(tmp_path, block, suffix, quantization):
     oracle, stored = save_tiny_model(tmp_path), {}
@@ -119,6 +136,8 @@ def test_fp8_weights_are_scaled_by_tensor_row_or_block(tmp_path, block, suffix, 
     change_tensors(tmp_path, stored)
     change_config(tmp_path, quantization_config=quantization)
     assert_matches(tmp_path, oracle)
+    change_tensors(tmp_path, {UP + suffix: torch.ones(4, 3)})
+    assert_refused(tmp_path, r"scales of layers.1.mlp.up_proj.weight are \[4, 3\]")
     change_tensors(tmp_path, {UP + suffix: None})
     assert_refused(tmp_path, "lacks the tensor layers.1.mlp.up_proj.weight_scale")
 
@@ -139,13 +158,19 @@ def test_fp8_weights_are_scaled_by_tensor_row_or_block(tmp_path, block, suffix, 
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config 'awq'"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantization_config"),
         ({"quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"}}, "pack-quantized"),
+        ({"quantization_config": COMPRESSED | ROTATED}, "transform_config's location 'input'"),
+        ({"quantization_config": compressed({"block_structure": [0, 128]})}, "two sides of 1 or more"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"configuration_files": ["config.5.0.0.json"]}, "configuration_files"),
+        ({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "linear", "factor": 2}}, "hides the rope_"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"model_type": "gpt2", "scale_attn_weights": False}, "scale_attn_weights"),
         ({"rope_parameters": {"rope_type": "linear"}}, "lacks 'factor'"),
         ({"hidden_size": "96"}, "hidden_size is '96'"),
         ({"num_key_value_heads": 4}, "num_key_value_heads must divide"),
-        ({"layer_types": ["full_attention"]}, "layer_types"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types"),
         ({"intermediate_size": 128}, r"gate_proj.weight has shape \[136, 96\], but config.json implies \[128, 96\]"),
         ({"num_hidden_layers": 1}, "unexpected tensor.*layers.1"),
         ({"num_hidden_layers": 3}, "lacks the tensor layers.2"),
@@ -163,6 +188,9 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, word
         ({UP: None}, "lacks the tensor layers.1.mlp.up_proj.weight"),
         ({"model.layers.0.self_attn.q_proj.bias": torch.ones(96)}, "unexpected tensor.*q_proj.bias"),
         ({UP: torch.ones(136, 96, dtype=torch.int8)}, "up_proj.weight is torch.int8"),
+        ({UP: torch.ones(136, 96).index_put((torch.tensor(70),) * 2, torch.tensor(torch.nan))}, "up_proj.weight holds"),
+        ({"model.norm.weight": torch.ones(96).index_fill(0, torch.tensor(95), -torch.inf)}, "norm.weight holds NaN"),
+        ({UP: torch.full((136, 96), torch.nan).to(torch.float8_e4m3fn), UP + "_scale": torch.ones(1)}, "holds NaN"),
     ],
 )
 def test_a_missing_or_unexpected_tensor_is_named(folder, changes, words):
@@ -177,6 +205,9 @@ def test_a_missing_or_unexpected_tensor_is_named(folder, changes, words):
         ("model.safetensors", lambda data: data[:100], "model.safetensors is cut short"),
         ("model.safetensors", lambda data: b"", "model.safetensors is cut short"),
         ("model.safetensors", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "cut short or damaged"),
+        ("model.safetensors", lambda data: zeroed(data, 0.5, 1), "model.safetensors has zeros in place of"),
+        ("model.safetensors", lambda data: zeroed(data, 0.99, 1), "has zeros in place of a stretch of .*v_proj"),
+        ("model.safetensors", lambda data: zeroed(data, 0.4, 0.41), "has zeros in place of a stretch"),
         ("model.safetensors", None, "safetensors files only"),
         ("config.json", lambda data: data[:100], "Cannot read .*config.json"),
         ("config.json", lambda data: b"[1]", "config.json does not hold"),
@@ -187,6 +218,58 @@ def test_a_cut_or_absent_file_is_named(folder, name, damage, words):
     path = folder / name
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     assert_refused(folder, words)
+
+
+def test_zeros_that_follow_the_models_structure_are_no_damage(tmp_path):
+    oracle = save_tiny_model(tmp_path, attention_bias=True)
+    first, last = oracle.model.layers
+    with torch.no_grad():
+        for added in last.mlp.down_proj, last.self_attn.o_proj, last.self_attn.v_proj:  # the last ends the file
+            added.weight[:] = 0
+        for padded in oracle.lm_head, oracle.model.embed_tokens:
+            padded.weight[-50:] = 0
+        oracle.model.norm.weight[48:] = first.self_attn.k_proj.bias[:] = first.input_layernorm.weight[-20:] = 0
+        first.self_attn.q_proj.weight[16:32] = first.self_attn.o_proj.weight[:, -32:] = 0  # pruned heads
+        first.self_attn.o_proj.weight[40:50] = 0
+        first.mlp.gate_proj.weight[32:64, 64:] = first.mlp.gate_proj.weight[64:96] = 0  # pruned blocks
+        first.mlp.up_proj.weight *= (torch.rand(136, 96) < 0.1) & (torch.rand(136, 1) < 0.7)
+    oracle.save_pretrained(tmp_path)
+    assert_matches(tmp_path, oracle)
+
+
+def test_a_whole_file_goes_before_the_shards_of_an_earlier_save(tmp_path, tiny_model):
+    save_tiny_model(tmp_path / "earlier", initializer_range=0.1).save_pretrained(tmp_path, max_shard_size="150KB")
+    shutil.copy(f"{tiny_model}/model.safetensors", tmp_path)
+    assert_matches(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_an_adapter_is_refused_with_or_without_its_base(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert_refused(folder, "holds an adapter")
+    (folder / "config.json").unlink()
+    assert_refused(folder, "holds an adapter")
+
+
+@pytest.mark.parametrize(
+    ("file", "values", "defaults"),
+    [
+        ("generation_config.json", {"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
+        ("generation_config.json", {"top_p": 0.9, "num_beams": 1, "bad_words_ids": None}, {"top_p": 0.9}),
+        ("config.json", {"do_sample": True, "top_k": 7, "no_repeat_ngram_size": 0}, {"top_k": 7}),
+        ("generation_config.json", {"suppress_tokens": [5]}, "suppress_tokens in the generation_config.json"),
+        ("config.json", {"num_beams": 4}, "num_beams in the config.json"),
+        ("generation_config.json", {"top_p": "0.9"}, "Mend the generation_config.json .* top_p must be"),
+    ],
+)
+def test_a_checkpoints_way_of_sampling_is_followed_or_refused(folder, file, values, defaults):
+    (folder / "generation_config.json").unlink()
+    change_config(folder, **values) if file == "config.json" else (folder / file).write_text(json.dumps(values))
+    settings = EngineSettings(model=str(folder))
+    if isinstance(defaults, dict):
+        assert Front(settings).sampling_defaults == defaults
+    else:
+        with pytest.raises(InflightError, match=defaults):
+            Front(settings)
 
 
 def test_a_config_saved_on_windows_is_the_same(folder, tiny_model):

@@ -6,7 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from inflight.models.loading import load_model
+from inflight.errors import InflightError
+from inflight.models.config import load_config
+from inflight.models.loading import decoder_loader, load_model
 from inflight.models.settings import ModelSettings
 from tests.support import make_batch, save_tiny_model
 
@@ -56,6 +58,13 @@ def logits_in_steps(folder, tokens=TOKENS, **settings):
     return torch.stack([torch.cat(parts) for parts in logits])
 
 
+def with_config(source, folder, changes, without=()):
+    """The same weights in another folder, under a changed config.json."""
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - without} | changes))
+    (folder / "model.safetensors").symlink_to(source / "model.safetensors")
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     made = {}
@@ -103,8 +112,54 @@ def test_the_default_integer_arithmetic_errs_less_than_bfloat16(saved, family):
 )
 def test_old_spellings_in_config_give_the_same_model(saved, tmp_path, family, old):
     folder, expected = saved(family)
-    config = json.loads((folder / "config.json").read_text())
-    kept = {key: value for key, value in config.items() if key not in ("rope_parameters", "layer_types", "dtype")}
-    (tmp_path / "config.json").write_text(json.dumps(kept | old | {"torch_dtype": "float32"}))
-    (tmp_path / "model.safetensors").symlink_to(folder / "model.safetensors")
+    with_config(folder, tmp_path, old | {"torch_dtype": "float32"}, without=("rope_parameters", "layer_types", "dtype"))
     torch.testing.assert_close(logits_in_steps(tmp_path, backend="reference"), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "without"),
+    [
+        ("llama", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 3}, ()),
+        ("llama", {"layer_types": ["sliding_attention"] * 2, "sliding_window": 9}, ()),
+        ("mistral", {"layer_types": ["sliding_attention", "full_attention"], "rope_local_base_freq": 10.0}, ()),
+        ("phi3", {"layer_types": ["sliding_attention", "full_attention"]}, ()),
+        ("gemma2", {"hidden_act": "silu", "sliding_window_pattern": 1}, ("hidden_activation", "layer_types")),
+        ("gemma3", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}, ()),
+        ("gpt2", {"hidden_act": "silu", "rms_norm_eps": 0.1}, ("activation_function", "layer_norm_epsilon")),
+    ],
+)
+def test_keys_of_other_families_act_as_in_transformers(saved, tmp_path, family, changes, without):
+    with_config(saved(family)[0], tmp_path, changes, without)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")(TOKENS).logits.detach()
+    torch.testing.assert_close(logits_in_steps(tmp_path, backend="reference"), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["su", "yarn"])
+def test_phi3s_early_names_for_longrope_mean_longrope(saved, tmp_path, name):
+    folder, expected = saved("longrope")
+    scaling = {"type": name, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    with_config(folder, tmp_path, {"rope_scaling": scaling}, without=["rope_parameters"])
+    torch.testing.assert_close(logits_in_steps(tmp_path, backend="reference"), expected, atol=2e-4, rtol=0)
+
+
+def test_gemma_never_computes_in_float16(tmp_path):
+    """Real Gemmas get activations of this size from their norms' weights."""
+    oracle = save_tiny_model(tmp_path, "gemma3_text", **GEMMA)
+    oracle.model.layers[0].post_feedforward_layernorm.weight.data[0] = 60000
+    oracle.half().save_pretrained(tmp_path)
+    for backend in "reference", "triton":
+        with pytest.raises(InflightError, match="overflow float16"):
+            logits_in_steps(tmp_path, backend=backend, dtype="float16")
+    ours = logits_in_steps(tmp_path, backend="cpu", dtype="float16")  # integers, with float32 between the layers
+    torch.testing.assert_close(ours, oracle.float()(TOKENS).logits.detach(), atol=0.2, rtol=0)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((9, 0), torch.bfloat16)])
+def test_a_gpu_widens_a_gemma_that_was_saved_in_float16(saved, tmp_path, monkeypatch, capability, dtype):
+    with_config(saved("gemma2")[0], tmp_path, {"dtype": "float16"})
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
+    monkeypatch.setattr("inflight.models.loading.free_memory", lambda _: 1 << 30)
+    monkeypatch.setattr("inflight.models.loading.Loader", lambda config, kernels, weights: kernels.options)
+    settings = ModelSettings(model=str(tmp_path), device="cuda", backend="reference")
+    assert decoder_loader(settings, load_config(settings)).dtype == dtype

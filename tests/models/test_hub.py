@@ -4,17 +4,20 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
+from inflight.models.checkpoint import open_checkpoint
 from tests.models.test_checkpoints import assert_matches, assert_refused
 from tests.models.test_families import TOKENS, logits_in_steps
 from tests.support import save_tiny_model
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
-ROUTE = re.compile(r"(?:/api/models)?/acme/(\w+)(?:/(revision|tree|resolve)/(\w+)/?([\w.-]*))?")
+ROUTE = re.compile(r"(?:/api/models)?/acme/(\w+)(?:/(revision|tree|resolve)/(\w+)/?([\w./-]*))?")
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -22,14 +25,17 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.paths.append(self.path)
+        if self.server.status:
+            return self.reply(self.server.status)
         model, action, revision, name = ROUTE.match(self.path).groups()
         commit = COMMITS.get(revision or "main", revision)
         if model not in ("open", "gated", "pickled"):
             return self.reply(401, error="RepoNotFound")
         if commit not in self.server.folders:
             return self.reply(404, error="RevisionNotFound")
-        paths = self.server.folders[commit].glob("*.json" if model == "pickled" else "*")
-        files = {path.name: path.read_bytes() for path in paths}
+        folder = self.server.folders[commit]
+        paths = folder.rglob("*.json" if model == "pickled" else "*.*")
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         if action == "tree":
             listing = [{"type": "file", "path": key, "size": len(it), "oid": digest(it)} for key, it in files.items()]
             return self.reply(200, json.dumps(listing).encode())
@@ -47,7 +53,8 @@ class Hub(BaseHTTPRequestHandler):
         for key, value in headers.items():
             self.send_header(key, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        if self.command == "GET":
+            self.wfile.write(b"" if self.path.endswith(self.server.cut) else body)
 
     def log_message(self, *_):
         pass
@@ -61,6 +68,7 @@ def digest(data):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.paths, server.folders = [], {commit: tmp_path / name for name, commit in COMMITS.items()}
+        server.status, server.cut = None, ()  # of every answer; the files whose connections drop
         server.main = save_tiny_model(tmp_path / "main")
         server.v2 = save_tiny_model(tmp_path / "v2", num_hidden_layers=1)
         (tmp_path / "v2/model.safetensors").unlink()
@@ -70,6 +78,8 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("HF_TOKEN", "stranger")
+        for module in "file_download", "utils._http":  # which wait between their tries
+            monkeypatch.setattr(f"huggingface_hub.{module}.time", SimpleNamespace(**vars(time) | {"sleep": float}))
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -109,5 +119,47 @@ def test_a_folder_needs_no_hub_nor_does_a_model_loaded_before(hub, tmp_path, mon
     hub.paths.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_matches("acme/open", hub.main)
-    assert_refused("acme/gated", "Cannot find the model")
+    assert_refused("acme/gated", "HF_HUB_OFFLINE is set")
     assert not hub.paths
+
+
+def test_offline_a_download_may_lack_what_is_not_read(hub, tmp_path, monkeypatch):
+    (tmp_path / "main/original").mkdir()
+    unread = ["original/params.json", "original/config.json", "tokenizer.model", "tekken.json"]
+    for name in [*unread, "tokenizer.json"]:
+        (tmp_path / "main" / name).write_text("{}")
+    snapshot_download("acme/open", ignore_patterns=unread)
+    snapshot_download("acme/open", revision="v2", ignore_patterns="generation_config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_matches("acme/open", hub.main)
+    assert_refused("acme/open", "the cache lacks some or all of it", revision="v2")
+
+
+def test_the_files_of_a_slow_tokenizer_and_of_an_adapter_are_fetched(hub, tmp_path):
+    for name in "vocab.json", "merges.txt", "adapter_config.json":
+        (tmp_path / "main" / name).write_text("{}")
+    assert_refused("acme/open", "holds an adapter")
+    assert {"vocab.json", "merges.txt"} < {path.name for path in open_checkpoint("acme/open").folder.iterdir()}
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_cut_download_is_named_and_the_next_start_completes_it(hub, name):
+    hub.cut = name
+    assert_refused("acme/open", "Cannot download acme/open: .*closed connection.* Check the network")
+    hub.cut = ()
+    assert_matches("acme/open", hub.main)
+
+
+@pytest.mark.parametrize(("status", "words"), [(429, r"too many requests \(429\)"), (503, "The Hub answers 503")])
+def test_a_hub_that_turns_us_away_is_named_and_the_cache_still_serves(hub, status, words):
+    assert_matches("acme/open", hub.main)
+    open_checkpoint("acme/open", "v2")
+    hub.status = status
+    assert_refused("acme/gated", words)
+    assert_refused("acme/open", words, revision="v2")  # whose weights are still to come
+    assert_matches("acme/open", hub.main)
+
+
+def test_a_hub_that_cannot_be_reached_is_not_taken_for_a_misspelling(hub, monkeypatch, unused_port):
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{unused_port}")
+    assert_refused("acme/open", "Cannot download acme/open: ConnectError.* Check the network")

@@ -1,0 +1,36 @@
+"""How a checkpoint wants its tokens chosen, where a request does not say."""
+
+from typing import Any
+
+from inflight.errors import InflightError, RequestError
+from inflight.models.checkpoint import Checkpoint
+from inflight.params import SamplingParams
+
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# transformers' other ways to choose tokens, which we do not implement.
+OFF_AT_ONE = ("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty")
+OFF_WHEN_EMPTY = (
+    *("top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "token_healing", "watermarking_config"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "force_words_ids", "sequence_bias"),
+    *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+    *("stop_strings", "min_length", "min_new_tokens", "exponential_decay_length_penalty"),
+)
+
+
+def read_sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Fields of `SamplingParams`. Older checkpoints keep them in config.json."""
+    file = "generation_config.json" if (checkpoint.folder / "generation_config.json").exists() else "config.json"
+    given = {key: value for key, value in checkpoint.read_json(file).items() if value is not None}
+    for key, value in given.items():
+        if (key in OFF_AT_ONE and value != 1) or (key in OFF_WHEN_EMPTY and value):
+            raise InflightError(
+                f"{key} in the {file} of {checkpoint.name} is not implemented: serve a copy that leaves it out."
+            )
+    defaults = {name: given[name] for name in SAMPLING_DEFAULTS if name in given}
+    if given.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:  # which every request would otherwise be blamed for
+        raise InflightError(f"Mend the {file} of {checkpoint.name}: {error}") from error
+    return defaults
