@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -30,9 +31,15 @@ from inflight.scheduler.step import Step, StepResult
 
 
 class RankRunner(ModelRunner):
-    def __init__(self, model: Decoder, settings: LoopSettings, group: Group) -> None:
+    def __init__(self, model: Decoder, settings: LoopSettings, group: Group, on_end: list[Callable[[], None]]) -> None:
         self._group = group
+        on_end.append(self._leave_group)  # now, since a rank may die while the graphs are captured
         super().__init__(model, settings)
+
+    def _leave_group(self) -> None:
+        """NCCL's abort waits until every graph that holds one of its sums is gone."""
+        self._graphs = None
+        self._group.abort()
 
     def _free_memory(self) -> int:
         """The same on all ranks, so that they choose the same limits. On a CPU they share one memory."""
@@ -45,7 +52,8 @@ class Followers:
 
     def __init__(self, count: int) -> None:
         self.failure: str | None = None
-        self.on_failure: list[Callable[[], None]] = []
+        self.on_lost: Callable[[str], None] | None = None
+        self.on_end: list[Callable[[], None]] = []  # after a loss, and at closing
         self._children, sockets = zip(*(spawn(__name__) for _ in range(count)), strict=True)
         self.connections = [Connection(each.detach()) for each in sockets]
         for rank, child in enumerate(self._children, 1):
@@ -62,10 +70,11 @@ class Followers:
         """After an error on any rank their sums no longer pair up, so there is no going on."""
         try:
             yield
-        except InflightError as error:
-            self.fail(str(error))
-            raise
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # whose variables may keep a graph alive
+            if isinstance(error, InflightError):
+                self.fail(str(error))
+                raise
             self.fail(f"A rank failed or died: {error!r:.200}")
             raise InflightError(self.failure) from error
         if self.failure:  # an aborted sum leaves rubbish, and raises nothing
@@ -75,12 +84,15 @@ class Followers:
         self.failure = self.failure or reason
         for child in self._children:
             child.kill()
-        for listener in self.on_failure:
+        if on_lost := self.on_lost:
+            on_lost(self.failure)
+        for listener in self.on_end:
             listener()
 
     def close(self) -> None:
-        self.on_failure.clear()
+        self.on_lost = None
         self.fail("The ranks have been closed.")
+        self.on_end = []
 
     def _watch(self, rank: int, child: "subprocess.Popen[bytes]") -> None:
         self.fail(f"Rank {rank} ended with status {child.wait()}.")
@@ -109,11 +121,11 @@ class Ranks:
             finally:
                 torch.set_num_threads(before)
             for connection in followers.connections:
-                connection.recv()  # it has loaded: connecting would wait for one that never does
-            followers.on_failure.append(group.abort)
+                if refusal := connection.recv():  # connecting would wait for a rank that never loads
+                    raise InflightError(refusal)
             group.connect(f"{folder}/ranks")
-            self._own = RankRunner(model, settings, group)
-        followers.on_failure.insert(0, lambda: on_lost(str(followers.failure)))
+            self._own = RankRunner(model, settings, group, followers.on_end)
+        followers.on_lost = on_lost
         self.limits, self.ceiling, self.depth = self._own.limits, self._own.ceiling, self._own.depth
 
     def launch(self, step: Step) -> None:
@@ -144,10 +156,15 @@ def _devices(settings: ModelSettings, size: int) -> list[str]:
 def _follow(leader: Connection) -> None:
     settings, rank, threads, meeting_file = leader.recv()
     torch.set_num_threads(threads)
-    model, group = load_shard(settings, load_config(settings), rank, settings.tp_size)
-    leader.send("loaded")
+    try:
+        model, group = load_shard(settings, load_config(settings), rank, settings.tp_size)
+    except InflightError as error:
+        leader.send(str(error))
+        leader.recv()  # until rank 0 ends this process: to exit now would be reported as a death
+        raise
+    leader.send(None)
     group.connect(meeting_file)
-    runner, steps = RankRunner(model, settings, group), {}
+    runner, steps = RankRunner(model, settings, group, []), {}
     while True:
         match leader.recv():
             case "launch", step:

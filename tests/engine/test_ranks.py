@@ -1,5 +1,8 @@
 """A model split over ranks, against transformers and against one process."""
 
+import shutil
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -9,9 +12,11 @@ import torch
 
 from inflight import LLM, SamplingParams
 from inflight.errors import InflightError
+from inflight.kernels.group import Group
 from inflight.models.config import load_config
 from inflight.models.settings import ModelSettings
 from inflight.models.shards import load_shard
+from tests.models.test_checkpoints import UP, change_tensors
 from tests.models.test_families import FAMILIES, VARIANTS
 from tests.server.support import COMPLETIONS, ENDLESS, Server, events_of
 from tests.support import MODEL, make_batch, save_tiny_model
@@ -64,6 +69,40 @@ def test_two_ranks_answer_as_one_process_does_until_one_dies():
         rank.kill()
         with pytest.raises(InflightError):
             llm.generate(prompts, params)
+
+
+def test_a_fault_in_another_ranks_share_of_the_weights_is_named(tiny_model, tmp_path):
+    folder, weight = shutil.copytree(tiny_model, tmp_path / "model"), torch.ones(136, 96)
+    weight[-1, 0] = torch.nan
+    change_tensors(folder, {UP: weight})
+    with pytest.raises(InflightError, match=r"up_proj\.weight holds NaN"):
+        LLM(str(folder), tp_size=2, backend="reference")
+
+
+@pytest.mark.parametrize("ending", ["a failed step", "closing"])
+def test_graphs_are_gone_before_the_group_is_aborted(tiny_model, monkeypatch, ending):
+    """On GPUs, NCCL's abort blocks while a graph lives. These graphs are a stand-in that fails when it is used."""
+
+    class Graphs:
+        def pad(self, batch):
+            raise RuntimeError("a CUDA error")
+
+    llm = LLM(tiny_model, tp_size=2, backend="reference")
+    llm.loop.runner._own._graphs = Graphs()
+    graphs, alive_at_abort, caller = weakref.ref(llm.loop.runner._own._graphs), [], threading.current_thread()
+
+    def abort(_):
+        if threading.current_thread() is caller:
+            alive_at_abort.append(graphs() is not None)
+
+    monkeypatch.setattr(Group, "abort", abort)
+    if ending == "a failed step":
+        with pytest.raises(InflightError):
+            llm.generate([[5, 6]])
+    else:
+        llm.close()
+    assert alive_at_abort and not any(alive_at_abort)
+    llm.close()
 
 
 def test_a_dead_rank_fails_running_and_waiting_requests_and_ends_the_server(tiny_chat_model):
