@@ -10,6 +10,11 @@ COPY inflight inflight
 RUN pip install --no-cache-dir --constraint constraints.txt '.[replicas]' \
     && useradd --uid 1000 --home-dir /models --create-home inflight
 
+# GKE mounts NVIDIA's driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# Without a GPU the start then fails, where it would serve slowly from the CPU. --device overrides this.
+ENV INFLIGHT_DEVICE=cuda
+
 # Models and compiled kernels are kept under the home folder.
 USER 1000
 WORKDIR /models

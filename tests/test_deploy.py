@@ -15,6 +15,9 @@ DEPLOY = Path(__file__).parents[1] / "deploy"
 RESOURCES = {
     each["kind"]: each for each in yaml.safe_load_all((DEPLOY / "kubernetes/1-node/inflight.yaml").read_text())
 }
+POD = RESOURCES["StatefulSet"]["spec"]["template"]["spec"]
+(CONTAINER,) = POD["containers"]
+DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 
 
 @pytest.mark.parametrize("kind", RESOURCES)
@@ -33,10 +36,21 @@ def test_more_nodes_scale_the_same_set(nodes):
     assert overlay["replicas"] == [{"name": RESOURCES["StatefulSet"]["metadata"]["name"], "count": nodes}]
 
 
+def flags_with(arguments):
+    """What `inflight serve` makes of the image's entry point and these arguments."""
+    _, command, *flags = json.loads(re.search("^ENTRYPOINT (.*)", DOCKERFILE, re.M)[1])
+    return typer.main.get_command(app).commands[command].make_context(command, flags + arguments).params
+
+
 def test_a_pod_has_time_to_drain():
-    pod = RESOURCES["StatefulSet"]["spec"]["template"]["spec"]
-    (container,) = pod["containers"]
-    _, command, *flags = json.loads(re.search("^ENTRYPOINT (.*)", (DEPLOY / "Dockerfile").read_text(), re.M)[1])
-    given = typer.main.get_command(app).commands[command].make_context(command, flags + container["args"]).params
-    _, pause = container["lifecycle"]["preStop"]["exec"]["command"]
-    assert float(pause) + float(given["shutdown_timeout"]) < pod["terminationGracePeriodSeconds"]
+    _, pause = CONTAINER["lifecycle"]["preStop"]["exec"]["command"]
+    draining = float(flags_with(CONTAINER["args"])["shutdown_timeout"])
+    assert float(pause) + draining < POD["terminationGracePeriodSeconds"]
+
+
+def test_the_image_looks_for_the_driver_and_takes_the_cpu_only_when_told(monkeypatch):
+    assert flags_with(CONTAINER["args"])["device"] == "cuda"
+    monkeypatch.setenv(*re.search("^ENV (INFLIGHT_DEVICE)=(.*)", DOCKERFILE, re.M).groups())
+    assert flags_with([])["device"] == "cuda"
+    assert flags_with(["--device", "cpu"])["device"] == "cpu"
+    assert "/usr/local/nvidia/lib64" in re.search("^ENV LD_LIBRARY_PATH=(.*)", DOCKERFILE, re.M)[1].split(":")
