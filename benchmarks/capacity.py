@@ -15,7 +15,7 @@ from pathlib import Path
 from inflight.bench.reports.metrics import summarize
 from inflight.bench.simulation.simulator import simulate
 from inflight.bench.workloads.files import read_workload
-from inflight.bench.workloads.rows import Row
+from inflight.bench.workloads.rows import WorkloadRow
 from inflight.engine.cost_model import load_profile
 from inflight.scheduler.settings import SchedulingSettings
 
@@ -24,12 +24,14 @@ POLICIES = ("guaranteed-no-evict", "balanced")
 UNIFORM = ((128, 128, 6000), (128, 2048, 1000), (1000, 1000, 1000), (2048, 128, 1000), (2048, 2048, 500))
 
 
-def mixed_load(rate: float, seed: int, seconds: float = 600) -> list[Row]:
+def mixed_load(rate: float, seed: int, seconds: float = 600) -> list[WorkloadRow]:
     rng, rows, now = random.Random(seed), [], 0.0
     while (now := now + rng.expovariate(rate)) < seconds:
         prompt = rng.randint(8000, 32000) if rng.random() < 0.05 else rng.randint(50, 500)
         output = rng.randint(50, 500)
-        rows.append(Row(id=str(len(rows)), arrival=now, prompt_tokens=prompt, output_tokens=output, max_tokens=4096))
+        rows.append(
+            WorkloadRow(id=str(len(rows)), arrival=now, prompt_tokens=prompt, output_tokens=output, max_tokens=4096)
+        )
     return rows
 
 
@@ -50,7 +52,7 @@ def capacity(policy: str, seed: int) -> tuple[float, float]:
     return low, longest
 
 
-def compare(name: str, rows: list[Row]) -> None:
+def compare(name: str, rows: list[WorkloadRow]) -> None:
     runs = [simulate(rows, SchedulingSettings(policy=policy), PROFILE) for policy in POLICIES]
     base, ours = (summarize(run.outcomes)["output_tokens_per_s"] for run in runs)
     print(f"{name}: {base:,.0f} and {ours:,.0f} tokens/s, ratio {ours / base:.3f}, {runs[1].stats.pauses} pauses")
@@ -69,5 +71,5 @@ if __name__ == "__main__":
             compare(f"{path.name} at once", [replace(row, arrival=0.0) for row in rows])
     else:
         for prompt, output, count in UNIFORM:
-            rows = [Row(id=str(index), prompt_tokens=prompt, output_tokens=output) for index in range(count)]
+            rows = [WorkloadRow(id=str(index), prompt_tokens=prompt, output_tokens=output) for index in range(count)]
             compare(f"{count} of {prompt}/{output}", rows)

@@ -1,4 +1,4 @@
-"""What the kernels come to on a card that is not here, for models that between them launch every tile shape."""
+"""Compiles the kernels for a GPU that need not be present, with models that together launch every tile shape."""
 
 from dataclasses import replace
 from typing import Any
@@ -58,7 +58,7 @@ class NoWeights:
         pass
 
 
-def hollow_model(config: ModelConfig, kernels: TritonKernels) -> Decoder:
+def meta_model(config: ModelConfig, kernels: TritonKernels) -> Decoder:
     """One layer, of tensors that have shapes and no values."""
     return Loader(replace(config, layers=1, max_positions=1024), kernels, NoWeights()).decoder()
 
@@ -66,14 +66,14 @@ def hollow_model(config: ModelConfig, kernels: TritonKernels) -> Decoder:
 def compile_kernels(capability: int) -> Rows:
     """A row for each distinct binary, with its `faults`."""
     base = load_config(ModelSettings(model="llama-3.1-8b", random_weights=True))
-    with absent_card(capability) as card:
+    with absent_card(capability) as gpu:
         for variant, (changes, options) in VARIANTS.items():
             if capability < 89 and "quantization" in options:
                 continue
-            known = len(card.compiled)
-            kernels = TritonKernels(replace(KernelOptions(device=META, dtype=torch.bfloat16), **options), card)
-            _step(hollow_model(replace(base, **changes), kernels))
-            for name, binary in list(card.compiled.values())[known:]:
+            known = len(gpu.compiled)
+            kernels = TritonKernels(replace(KernelOptions(device=META, dtype=torch.bfloat16), **options), gpu)
+            _step(meta_model(replace(base, **changes), kernels))
+            for name, binary in list(gpu.compiled.values())[known:]:
                 used = usage(name, binary)
                 wide = capability == 90 and name.startswith(("attention 128", "attention 64"))
                 faults = {

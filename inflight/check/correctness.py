@@ -1,4 +1,4 @@
-"""The kernels against their twins, and the engine against transformers."""
+"""The kernels against the reference kernels, and the engine against transformers."""
 
 import random
 import tempfile
@@ -27,7 +27,7 @@ SMALL = {
     "head_dim": 128,
     "initializer_range": 0.07,
 }
-# Of the mean logprob. A wrong mask or a stale input gives about 1.
+# The allowed mean error of a logprob. A wrong mask or a stale input gives about 1.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
 QUANTIZED_TOLERANCE = 0.5
 
@@ -38,7 +38,7 @@ def _variants(subject: Subject) -> dict[str, dict[str, Any]]:
     return subject.precisions()
 
 
-def twins(subject: Subject) -> Rows:
+def against_reference(subject: Subject) -> Rows:
     for variant, changes in _variants(subject).items():
         model = subject.one_layer(**changes)
         for kernel, error in kernel_errors(model, getattr(model.kernels, "block_size", 16)).items():

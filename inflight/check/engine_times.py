@@ -40,7 +40,7 @@ CPU_WORKLOADS = {(128, 32): 16, (448, 16): 4}  # with their requests
 SOLO = 128, 32
 
 
-class Trial:
+class TimedEngine:
     """One engine, given waves of requests that are all sent at once."""
 
     def __init__(self, model: ModelSettings | Decoder, settings: SchedulingSettings) -> None:
@@ -64,7 +64,7 @@ class Trial:
         return first - start, time.perf_counter() - start
 
     def least_seconds(self, ceilings: Ceilings, requests: int, inputs: int, outputs: int) -> float:
-        """For one wave: its products at the peak rate or its reading of weights, and its reading of the cache."""
+        """The roofline time of one wave: the slower of its products and its weight reads, plus its cache reads."""
         model = self.runner.model
         config, options = model.config, model.kernels.options
         head = config.width * config.vocab_size
@@ -76,52 +76,52 @@ class Trial:
         return max(products, weights * outputs) + cache / ceilings.bytes_per_s
 
 
-class Stamped:
+class TimedRunner:
     """A runner that notes, on the device's own clock, when each of its launches begins and ends."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner, self.limits, self.ceiling, self.depth = runner, runner.limits, runner.ceiling, runner.depth
-        self._stamps: list[Any] = []
+        self._events: list[Any] = []
 
-    def _stamped(self, step: Step, work: Callable[[], None]) -> None:
+    def _timed(self, step: Step, work: Callable[[], None]) -> None:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         events[0].record()
         work()
         events[1].record()
-        self._stamps += events if step.generating == len(step.ids) else []
+        self._events += events if step.generating == len(step.ids) else []
 
     def launch(self, step: Step) -> None:
-        self._stamped(step, lambda: self.runner.launch(step))
+        self._timed(step, lambda: self.runner.launch(step))
 
     def sample(self, step: Step, masks: Masks) -> None:
-        self._stamped(step, lambda: self.runner.sample(step, masks))
+        self._timed(step, lambda: self.runner.sample(step, masks))
 
     def collect(self, step: Step) -> StepResult:
         return self.runner.collect(step)
 
     def idle_share(self) -> float:
-        """Of the steps with no context."""
+        """The share of time that the GPU idled, among the steps with no context."""
         torch.cuda.synchronize()
-        spans = [first.elapsed_time(second) for first, second in pairwise(self._stamps)]
+        spans = [first.elapsed_time(second) for first, second in pairwise(self._events)]
         return float(sum(spans[1::2]) / sum(spans))
 
 
 def latency(subject: Subject, profile: Path) -> Rows:
     ceilings, (inputs, outputs) = measure_ceilings(subject), SOLO
     start = time.perf_counter()
-    trial = Trial(subject.settings, SchedulingSettings())
-    trial.run([trial.tokens(inputs)], 1)
+    engine = TimedEngine(subject.settings, SchedulingSettings())
+    engine.run([engine.tokens(inputs)], 1)
     yield {"figure": "seconds from loading to a first token", "ours": time.perf_counter() - start}
-    first, last = trial.run([trial.tokens(inputs)], outputs + 1)
-    floor = trial.least_seconds(ceilings, 1, 0, 1)
+    first, last = engine.run([engine.tokens(inputs)], outputs + 1)
+    floor = engine.least_seconds(ceilings, 1, 0, 1)
     yield {"figure": "ms a token, one request", "ours": 1e3 * (last - first) / outputs, "floor": 1e3 * floor}
     if subject.gpu:
-        stamped = Stamped(trial.runner)
-        trial.run([trial.tokens(128) for _ in range(256)], 64, stamped)
-        yield {"figure": "% idle between steps, batch 256", "ours": 100 * stamped.idle_share()}
-    samples = calibrate(trial.runner, trial.runner.model.config.vocab_size)
+        timed = TimedRunner(engine.runner)
+        engine.run([engine.tokens(128) for _ in range(256)], 64, timed)
+        yield {"figure": "% idle between steps, batch 256", "ours": 100 * timed.idle_share()}
+    samples = calibrate(engine.runner, engine.runner.model.config.vocab_size)
     costs = fit_costs(samples)
-    Profile(name=profile.stem, source="fitted", costs=costs, limits=trial.runner.limits).save(profile)
+    Profile(name=profile.stem, source="fitted", costs=costs, limits=engine.runner.limits).save(profile)
     yield {"figure": f"% median error of the profile {profile}", "ours": 100 * median_error(costs, samples)}
 
 
@@ -134,11 +134,11 @@ def sharing(subject: Subject) -> Rows:
 
     model = load_model(subject.settings)
     for once in True, False:
-        kernels = TritonKernels(model.kernels.options, replace(find_card(subject.where), shares_prefixes=once))
+        kernels = TritonKernels(model.kernels.options, replace(find_card(subject.device), shares_prefixes=once))
         settings = SchedulingSettings(max_num_tokens=256, max_batch_size=64, kv_cache_tokens=1 << 15)
-        trial = Trial(replace(model, kernels=kernels), settings)
-        prefix = trial.tokens(min(4096, trial.runner.limits.max_seq_len // 2))
-        first, last = trial.run([prefix + trial.tokens(4) for _ in range(64)], 129)
+        engine = TimedEngine(replace(model, kernels=kernels), settings)
+        prefix = engine.tokens(min(4096, engine.runner.limits.max_seq_len // 2))
+        first, last = engine.run([prefix + engine.tokens(4) for _ in range(64)], 129)
         yield {"prefix": len(prefix), "read once": once, "output tokens/s": 64 * 128 / (last - first)}
 
 
@@ -147,21 +147,21 @@ def throughput(subject: Subject, variant: str) -> Rows:
     if variant not in subject.precisions():
         return
     ceilings, model = measure_ceilings(subject), replace(subject.settings, **subject.precisions()[variant])
-    trial = Trial(model, SchedulingSettings(max_batch_size=2048 if subject.gpu else None))
-    limits, quantized = trial.runner.limits, bool(trial.runner.model.kernels.options.quantization)
+    engine = TimedEngine(model, SchedulingSettings(max_batch_size=2048 if subject.gpu else None))
+    limits, quantized = engine.runner.limits, bool(engine.runner.model.kernels.options.quantization)
     comparable = subject.gpu and subject.settings.model == "llama-3.1-8b" and "H100" in torch.cuda.get_device_name()
     for inputs, outputs in H100 if subject.gpu else CPU_WORKLOADS:
         if inputs + outputs > limits.max_seq_len:
             continue
         fitting = min(limits.max_batch_size, limits.blocks // -(-(inputs + outputs) // limits.block_size))
         requests = fitting if subject.gpu else CPU_WORKLOADS[inputs, outputs]
-        seconds = trial.run([trial.tokens(inputs) for _ in range(requests)], outputs)[1]
+        seconds = engine.run([engine.tokens(inputs) for _ in range(requests)], outputs)[1]
         published = H100[inputs, outputs][quantized] if comparable else ()
         yield {
             "input / output": f"{inputs} / {outputs}",
             "requests": requests,
             "output tokens/s": requests * outputs / seconds,
-            "ceiling": requests * outputs / trial.least_seconds(ceilings, requests, inputs, outputs),
+            "ceiling": requests * outputs / engine.least_seconds(ceilings, requests, inputs, outputs),
             **dict(zip(("TensorRT-LLM, published", "target"), published, strict=False)),
         }
 
@@ -173,11 +173,11 @@ def baseline(subject: Subject) -> Rows:
     checkpoint = load_config(subject.settings).checkpoint
     values = checkpoint.read_json("config.json") if checkpoint else SHAPES[subject.settings.model]
     dtype = subject.kernels().options.dtype if subject.gpu else torch.float32
-    with subject.where:
+    with subject.device:
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**values), dtype=dtype)
     wave = (256, 128, 128) if subject.gpu else (16, 128, 32)
     for index, (requests, inputs, outputs) in enumerate([(1, 8, 2), (1, *SOLO), wave]):
-        prompts = torch.randint(model.config.get_text_config().vocab_size, (requests, inputs), device=subject.where)
+        prompts = torch.randint(model.config.get_text_config().vocab_size, (requests, inputs), device=subject.device)
         start = time.perf_counter()
         lengths = {"min_new_tokens": outputs, "max_new_tokens": outputs}
         model.eval().generate(

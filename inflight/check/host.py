@@ -48,7 +48,7 @@ class NoGpu(Cuda):
         return 80 << 30
 
 
-class FreeModel:
+class StubModel:
     """Stands for both a model and its kernels."""
 
     capturable, compiles = True, False
@@ -82,7 +82,7 @@ def generating_loop(batch: int, length: int) -> Loop:
     settings = SchedulingSettings(
         max_batch_size=batch, max_num_tokens=batch * longest, max_seq_len=longest, kv_cache_tokens=batch * longest
     )
-    loop = Loop(settings, ModelRunner(cast(Decoder, FreeModel()), settings, NoGpu()))
+    loop = Loop(settings, ModelRunner(cast(Decoder, StubModel()), settings, NoGpu()))
     for index in range(batch):
         # Lengths differ, so that some sequences take a block at every step.
         loop.add(Request(id=str(index), prompt=[index] * (length + index % 16), max_tokens=3 * STEPS, seed=index))

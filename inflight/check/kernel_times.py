@@ -53,20 +53,20 @@ def _attend(subject: Subject, model: Decoder, spans: Sequence[Span]) -> float:
         model.cache_shape(getattr(kernels, "block_size", 16)),
         replace(model.layers[0].attention, rotary=None),
     )
-    scene = Scene(spans, shape.block_size, subject.where)
+    scene = Scene(spans, shape.block_size, subject.device)
     cache = kernels.allocate(shape, scene.blocks)
     for batch in scene.everything(), scene.step():
         size = len(batch.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-        qkv, plan = torch.randn(size, dtype=twins.activations, device=subject.where), kernels.plan(batch, cache)
+        qkv, plan = torch.randn(size, dtype=twins.activations, device=subject.device), kernels.plan(batch, cache)
         kernels.write_kv(qkv, layer, plan)
     return subject.seconds(partial(kernels.attend, qkv, layer, plan), kernels)
 
 
 def _torch_attention(subject: Subject, model: Decoder, count: int, length: int, queries: int) -> dict[str, Any]:
-    """On tensors that are not paged."""
+    """The times of torch's own attention, on tensors that are not paged."""
     config, dtype = model.config, Twins(model.kernels).activations
     sizes = (config.heads, queries), (config.kv_heads, length), (config.kv_heads, length)
-    q, k, v = (torch.randn((count, *size, config.head_dim), dtype=dtype, device=subject.where) for size in sizes)
+    q, k, v = (torch.randn((count, *size, config.head_dim), dtype=dtype, device=subject.device) for size in sizes)
     work = partial(functional.scaled_dot_product_attention, q, k, v, is_causal=queries > 1, enable_gqa=True)
     backends = {"torch flash us": SDPBackend.FLASH_ATTENTION, "cuDNN us": SDPBackend.CUDNN_ATTENTION}
     times: dict[str, Any] = {}
@@ -90,18 +90,18 @@ def tiles(subject: Subject) -> Rows:
     from inflight.kernels.gpu.card import Tile, find_card
     from inflight.kernels.gpu.plan import usual_tiles
 
-    card = find_card(subject.where)
+    gpu = find_card(subject.device)
     sharing, context, generation = TILE_CASES
     for variant, changes in subject.precisions().items():
         model = subject.one_layer(**changes)
-        wide, narrow = usual_tiles(card, model.cache_shape(16), model.kernels.options.dtype)
+        wide, narrow = usual_tiles(gpu, model.cache_shape(16), model.kernels.options.dtype)
         trials = [
-            (f"64 sharing 4096, read once: {on}", sharing, replace(card, shares_prefixes=on)) for on in (True, False)
+            (f"64 sharing 4096, read once: {on}", sharing, replace(gpu, shares_prefixes=on)) for on in (True, False)
         ]
         for tile in wide, *map(Tile._make, WIDE_TILES):
-            trials.append((f"context 4 x 2048, {tuple(tile)}", context, replace(card, tiles=(tile, narrow))))
+            trials.append((f"context 4 x 2048, {tuple(tile)}", context, replace(gpu, tiles=(tile, narrow))))
         for tile in narrow, *map(Tile._make, NARROW_TILES):
-            trials.append((f"generation 256 x 1024, {tuple(tile)}", generation, replace(card, tiles=(wide, tile))))
+            trials.append((f"generation 256 x 1024, {tuple(tile)}", generation, replace(gpu, tiles=(wide, tile))))
         for case, spans, other in trials:
             try:
                 seconds = _attend(subject, replace(model, kernels=TritonKernels(model.kernels.options, other)), spans)
@@ -139,7 +139,7 @@ def _sampling(subject: Subject, vocabulary: int) -> Rows:
     twins = Twins(subject.kernels())
     cases = {"greedy": (0, vocabulary, 1), "temperature": (1, vocabulary, 1), "top-k and top-p": (1, 40, 0.9)}
     for rows in 1, 256 if subject.gpu else 8:
-        logits, ones = 3 * twins.random(rows, vocabulary), torch.ones(rows, device=subject.where)
+        logits, ones = 3 * twins.random(rows, vocabulary), torch.ones(rows, device=subject.device)
         for case, (temperature, top_k, top_p) in cases.items():
             top_ks = (ones * min(top_k, vocabulary)).int()
             draw = Draw(

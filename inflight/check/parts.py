@@ -37,10 +37,10 @@ def run_part(name: str, settings: ModelSettings, profile: Path, scratch: Path) -
 
         return compile_kernels(int(name.removeprefix("sm_")))
     gc.collect()
-    torch.cuda.empty_cache()  # of the part before
+    torch.cuda.empty_cache()  # frees what the previous part held
     parts: dict[str, Callable[[Subject], Rows]] = {
         "device": describe,
-        "twins": correctness.twins,
+        "twins": correctness.against_reference,
         "model": correctness.against_transformers,
         "attention": kernel_times.attention,
         "products": kernel_times.products_and_sampling,
@@ -56,11 +56,11 @@ def run_part(name: str, settings: ModelSettings, profile: Path, scratch: Path) -
 
 
 def _subject(settings: ModelSettings, scratch: Path) -> Subject:
-    model, where = settings.model, Subject(settings).where
-    if where.type == "cuda":
-        torch.cuda.set_device(where)
-    if model == "auto" and where.type == "cuda":
-        model = "llama-3.1-8b" if torch.cuda.get_device_properties(where).total_memory > 30 << 30 else "llama-3.2-1b"
+    model, device = settings.model, Subject(settings).device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if model == "auto" and device.type == "cuda":
+        model = "llama-3.1-8b" if torch.cuda.get_device_properties(device).total_memory > 30 << 30 else "llama-3.2-1b"
     elif model == "auto":
         folder = scratch / "smollm2-135m"
         folder.mkdir(exist_ok=True)

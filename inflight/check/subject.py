@@ -34,12 +34,12 @@ class Subject:
         return choose_kernels(**{name: getattr(settings, name) for name in names})
 
     @property
-    def where(self) -> torch.device:
+    def device(self) -> torch.device:
         return self.kernels().options.device
 
     @property
     def gpu(self) -> bool:
-        return self.where.type == "cuda"
+        return self.device.type == "cuda"
 
     @property
     def triton(self) -> bool:
@@ -53,10 +53,10 @@ class Subject:
 
     def one_layer(self, **changes: Any) -> Decoder:
         config = replace(load_config(self.settings), layers=1)
-        return Loader(config, self.kernels(**changes), RandomWeights(self.where)).decoder()
+        return Loader(config, self.kernels(**changes), RandomWeights(self.device)).decoder()
 
     def seconds(self, work: Callable[[], object], kernels: Kernels[Any, Any, Any] | None = None) -> float:
-        """Of `work` by `kernels`, or by torch. On a GPU from a graph, so that Python's time to launch is left out."""
+        """How long `work` takes, on `kernels` or on torch. A GPU replays a graph, to leave out Python's launch time."""
         device, calls = open_device(kernels or ReferenceKernels(self.kernels().options)), 1
         run = work
         if isinstance(device, Cuda) and (kernels is None or getattr(kernels, "capturable", False)):
@@ -87,11 +87,11 @@ class Ceilings:
 
 
 def measure_ceilings(subject: Subject) -> Ceilings:
-    """By torch's own copy and matrix product: in bfloat16, or in float32 on a CPU where that is faster."""
+    """Peak bandwidth and FLOP/s, from torch's own copy and matrix product. A CPU tries float32 and bfloat16."""
     side, size = (8192, 1 << 30) if subject.gpu else (1024, 1 << 28)
-    source, target = torch.zeros((2, size // 4), device=subject.where)
+    source, target = torch.zeros((2, size // 4), device=subject.device)
     dtypes = [torch.bfloat16] if subject.gpu else [torch.bfloat16, torch.float32]
-    matrices = [torch.randn((side, side), dtype=dtype, device=subject.where) for dtype in dtypes]
+    matrices = [torch.randn((side, side), dtype=dtype, device=subject.device) for dtype in dtypes]
     return Ceilings(
         bytes_per_s=2 * size / subject.seconds(lambda: target.copy_(source)),
         flops=2 * side**3 / min(subject.seconds(partial(torch.mm, each, each.T)) for each in matrices),

@@ -14,7 +14,7 @@ from inflight.engine.collector import calm_collector
 from inflight.errors import InflightError
 from inflight.models.settings import ModelSettings
 
-# In the order of their worth, with the share of the whole time that each may take.
+# The most important first, with the share of the whole time that each may take.
 PARTS = {
     "device": 0.2,
     "twins": 0.25,
@@ -33,12 +33,12 @@ RunPart = Callable[[str, ModelSettings, Path, Path], Iterator[dict[str, Any]]]
 
 
 @dataclass
-class Outcome:
+class PartResult:
     name: str
     rows: list[dict[str, Any]] = field(default_factory=list)
     seconds: float = 0.0
     error: str | None = None
-    out_of_time: bool = False  # the whole check's; a part that passes its own share has an error
+    out_of_time: bool = False  # the whole check ran out of time; a part that overruns its own share has an error
 
     @property
     def failed(self) -> bool:
@@ -68,8 +68,8 @@ def _work(pipe: Connection, run: RunPart, names: Sequence[str], *arguments: Any)
 
 def supervise(
     names: Sequence[str], settings: ModelSettings, profile: Path, seconds: float, run: RunPart = _run_part
-) -> Iterator[Outcome]:
-    """Each part's outcome as it ends. After a failure, a new process takes up the rest."""
+) -> Iterator[PartResult]:
+    """Each part's result as it ends. After a failure, a new process takes up the rest."""
     context, deadline, left = multiprocessing.get_context("spawn"), time.monotonic() + seconds, list(names)
     with tempfile.TemporaryDirectory() as scratch:
         while left and time.monotonic() < deadline:
@@ -80,31 +80,31 @@ def supervise(
             try:
                 while left:
                     name = left.pop(0)
-                    outcome = _follow(ours, name, seconds * (PARTS.get(name, 1) if len(names) > 1 else 1), deadline)
-                    yield outcome
-                    if outcome.error or outcome.out_of_time:
+                    result = _follow(ours, name, seconds * (PARTS.get(name, 1) if len(names) > 1 else 1), deadline)
+                    yield result
+                    if result.error or result.out_of_time:
                         break
                 else:
                     worker.join(5)
             finally:
                 worker.kill()
                 worker.join()
-    yield from (Outcome(name, out_of_time=True) for name in left)
+    yield from (PartResult(name, out_of_time=True) for name in left)
 
 
-def _follow(pipe: Connection, name: str, allowed: float, deadline: float) -> Outcome:
-    outcome, start = Outcome(name), time.monotonic()
+def _follow(pipe: Connection, name: str, allowed: float, deadline: float) -> PartResult:
+    result, start = PartResult(name), time.monotonic()
     try:
         while pipe.poll(max(min(start + allowed, deadline) - time.monotonic(), 0)):
             message = pipe.recv()
             if not isinstance(message, dict):
-                outcome.error = message
+                result.error = message
                 break
-            outcome.rows.append(message)
+            result.rows.append(message)
         else:
-            outcome.out_of_time = deadline <= start + allowed
-            outcome.error = None if outcome.out_of_time else f"It did not end within {allowed:.0f} s."
+            result.out_of_time = deadline <= start + allowed
+            result.error = None if result.out_of_time else f"It did not end within {allowed:.0f} s."
     except EOFError:
-        outcome.error = "Its process died."
-    outcome.seconds = time.monotonic() - start
-    return outcome
+        result.error = "Its process died."
+    result.seconds = time.monotonic() - start
+    return result

@@ -85,7 +85,7 @@ def _report(settings: BenchSettings, target: str, runs: "list[Run]", interrupted
     try:
         print(printable(title) + "\n")
         print_runs(runs)
-    finally:  # a closed pipe must not cost the files
+    finally:  # the files are written even if standard output is closed
         if out:
             write_report(out, title, runs, {"interrupted": interrupted, "settings": given, "workload": workload})
 

@@ -57,8 +57,8 @@ def _converse(llm: "LLM", params: SamplingParams, opening: list[dict[str, str]])
 def _answer(llm: "LLM", prompt: list[int], params: SamplingParams) -> str:
     text = ""
     with suppress(KeyboardInterrupt), closing(llm.stream([prompt], params)) as stream:
-        for news in stream:
-            text += news.text
-            print(news.text.translate(_CONTROLS), end="", flush=True)
+        for delta in stream:
+            text += delta.text
+            print(delta.text.translate(_CONTROLS), end="", flush=True)
     print("\n")
     return text

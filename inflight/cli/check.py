@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from inflight.check.supervisor import PARTS, Outcome, supervise
+from inflight.check.supervisor import PARTS, PartResult, supervise
 from inflight.cli.options import refuse_unused, with_settings
 from inflight.errors import InflightError
 from inflight.models.settings import ModelSettings
@@ -49,45 +49,45 @@ def check(
     check_writable(out)
     with writing(out):
         set_aside(out)
-    outcomes: list[Outcome] = []
-    _save(out, outcomes)
-    for outcome in supervise(names, settings, out.with_name(f"{out.stem}-profile.json"), seconds):
-        if outcome.name == "device" and outcome.error:  # then no other part can run
-            raise InflightError(outcome.error)
-        outcomes.append(outcome)
-        _save(out, outcomes)
-        _show(outcome)
+    results: list[PartResult] = []
+    _save(out, results)
+    for result in supervise(names, settings, out.with_name(f"{out.stem}-profile.json"), seconds):
+        if result.name == "device" and result.error:  # then no other part can run
+            raise InflightError(result.error)
+        results.append(result)
+        _save(out, results)
+        _show(result)
     print(f"Wrote {out}.")
-    if late := [outcome.name for outcome in outcomes if outcome.out_of_time]:
+    if late := [result.name for result in results if result.out_of_time]:
         print(f"Time ran out. For the rest, add {'--compile' if compile else '--only'} {','.join(late)}")
-    if failed := [outcome.name for outcome in outcomes if outcome.failed]:
+    if failed := [result.name for result in results if result.failed]:
         raise InflightError(f"These parts of the check failed: {', '.join(failed)}.")
     if any(name in late for name in ("device", "twins", "model", *ARCHITECTURES)):
         raise InflightError("Time ran out before the kernels were checked: raise --seconds.")
 
 
-def _save(path: Path, outcomes: list[Outcome]) -> None:
-    parts = [asdict(outcome) | {"failed": outcome.failed} for outcome in outcomes]
+def _save(path: Path, results: list[PartResult]) -> None:
+    parts = [asdict(result) | {"failed": result.failed} for result in results]
     # Infinity and NaN are not JSON: they become strings.
     plain = json.loads(json.dumps({"version": 1, "parts": parts}), parse_constant=str)
     write_or_rescue(path, lambda place: place.write_text(json.dumps(plain, indent=1) + "\n"))
 
 
-def _show(outcome: Outcome) -> None:
+def _show(result: PartResult) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
 
-    if outcome.rows or outcome.error:
-        print(f"{outcome.name}: {'FAILED' if outcome.failed else 'done'} in {outcome.seconds:.0f} s", flush=True)
-    if outcome.rows:
-        columns = list(dict.fromkeys(key for row in outcome.rows for key, value in row.items() if value != ""))
+    if result.rows or result.error:
+        print(f"{result.name}: {'FAILED' if result.failed else 'done'} in {result.seconds:.0f} s", flush=True)
+    if result.rows:
+        columns = list(dict.fromkeys(key for row in result.rows for key, value in row.items() if value != ""))
         table = Table(*columns, box=box.SIMPLE_HEAD)
-        for row in outcome.rows:
+        for row in result.rows:
             table.add_row(*(_cell(row.get(column, "")) for column in columns))
         Console(width=1000, markup=False, highlight=False).print(table)
-    if outcome.error:
-        print(outcome.error, flush=True)
+    if result.error:
+        print(result.error, flush=True)
 
 
 def _cell(value: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from inflight.cli.options import changed, refuse_unused, with_settings
-from inflight.engine.cost_model import CARDS, EFFICIENCY, Card, Profile, computed_profile
+from inflight.engine.cost_model import EFFICIENCY, GPUS, GpuSpec, Profile, computed_profile
 from inflight.errors import InflightError
 from inflight.models.config import load_config
 from inflight.models.settings import ModelSettings
@@ -43,7 +43,7 @@ def profile(
     refuse_unused(context, _unused(card, calibrate), settings, shared=True)
     check_writable(out)
     if card:
-        made = computed_profile(f"{settings.model} on {card}", load_config(settings), _card(card), efficiency)
+        made = computed_profile(f"{settings.model} on {card}", load_config(settings), _gpu_spec(card), efficiency)
     else:
         named_model = "model" in context.meta["typed"] or "model" in changed(settings, ModelSettings)
         made = _fitted(logs or [], settings, calibrate, named_model, out.stem)
@@ -61,16 +61,16 @@ def _unused(card: str | None, calibrate: bool) -> dict[str, str]:
     return unused
 
 
-def _card(text: str) -> Card:
-    if text.lower() in CARDS:
-        return CARDS[text.lower()]
+def _gpu_spec(text: str) -> GpuSpec:
+    if text.lower() in GPUS:
+        return GPUS[text.lower()]
     try:
         bandwidth, flops, memory = numbers = [float(part) for part in text.split(",")]
         if all(0 < each < 1e6 for each in numbers):
-            return Card(bandwidth * 1e12, flops * 1e12, memory * 2**30)
+            return GpuSpec(bandwidth * 1e12, flops * 1e12, memory * 2**30)
     except ValueError:
         pass
-    raise InflightError(f"--card must be {', '.join(CARDS)}, or TB/s,TFLOP/s,GiB such as 3.0,798,80; not {text!r}.")
+    raise InflightError(f"--card must be {', '.join(GPUS)}, or TB/s,TFLOP/s,GiB such as 3.0,798,80; not {text!r}.")
 
 
 def _fitted(

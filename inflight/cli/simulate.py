@@ -18,7 +18,7 @@ from inflight.scheduler.settings import SchedulingSettings
 
 if TYPE_CHECKING:
     from inflight.bench.reports.metrics import Run
-    from inflight.bench.workloads.rows import Row
+    from inflight.bench.workloads.rows import WorkloadRow
 
 DEFAULT_PROFILE = "llama-3.1-8b-h100"
 NO_TEXT = (
@@ -31,7 +31,7 @@ WITHOUT_FLAGS = [each.name for each in fields(ModelSettings) if each.name not in
 
 @dataclass(frozen=True, kw_only=True)
 class SimulationSettings(SchedulingSettings, ModelSettings, CostSettings):
-    """Of the model's settings, only those that name its tokenizer have flags. The rest may be in a shared --config."""
+    """Only the model settings that name a tokenizer have flags. A --config shared with `serve` may hold the rest."""
 
 
 @with_settings(SimulationSettings, without=WITHOUT_FLAGS, runs_engine=False)
@@ -99,8 +99,8 @@ def simulate(
             _report(f"{len(rows):,} requests", workload, profile, runs, as_json, out)
 
 
-def _capped(context: typer.Context, rows: "list[Row]", max_tokens: int | None) -> "list[Row]":
-    def takes_cap(row: "Row") -> bool:
+def _capped(context: typer.Context, rows: "list[WorkloadRow]", max_tokens: int | None) -> "list[WorkloadRow]":
+    def takes_cap(row: "WorkloadRow") -> bool:
         return row.max_tokens is None or row.max_tokens_assumed
 
     if not any(map(takes_cap, rows)):
@@ -121,7 +121,7 @@ def _report(size: str, workload: Path, profile: Profile, runs: "list[Run]", as_j
         else:
             print(title)
             print_runs(runs)
-    finally:  # a closed pipe must not cost the files
+    finally:  # the files are written even if standard output is closed
         if out:
             write_report(out, title, runs, {"workload": workload, "profile": asdict(profile)})
 

@@ -22,13 +22,13 @@ Array = NDArray[np.float64]
 TERMS = ("step", "token", "generating", "generation_read", "shared_read", "context", "context_pair")
 KNEES = (0, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 FEWEST_STEPS = 10
-STALL = 2  # a step counts as at most this many times its prediction: more is the machine, not the work
+STALL = 2  # a step's time is clipped at this many times its prediction, since more means that the machine stalled
 
 
 def fit_costs(samples: Sequence[Sample], calibration: Sequence[Sample] = ()) -> Costs:
-    """Tries each knee: the number of tokens below which the matrix products only wait for the weights.
+    """Tries each knee of the roofline: the number of tokens below which the matrix products are bound by memory.
 
-    A `calibration` runs with no server beside it. It tells how the costs compare, and the `samples` what serving adds.
+    A `calibration` is timed with no server. It gives the ratios between the costs, and `samples` what serving adds.
     """
     speed = _slowdown(samples, calibration) if min(len(samples), len(calibration)) >= FEWEST_STEPS else 1
     rows = [

@@ -38,14 +38,14 @@ class Costs:
     """Seconds for each unit of a step's `Work`."""
 
     step: float = 0.0
-    weights: float = 0.0  # to read them once: the least that the matrix products take
+    weights: float = 0.0  # reading all the weights once, which is the least time that the matrix products take
     token: float = 0.0  # in the matrix products
     generating: float = 0.0
     generation_read: float = 0.0
-    shared_read: float | None = None  # in place of that, for a token that another sequence reads too
+    shared_read: float | None = None  # replaces generation_read for a token that another sequence reads too
     context: float = 0.0
     context_pair: float = 0.0
-    request: float = 0.0  # not of a step: the front's time to pass one request on to the scheduler
+    request: float = 0.0  # for a request, not a step: the frontend's time to pass one request on to the scheduler
 
     def seconds(self, work: Work) -> float:
         return (
@@ -70,24 +70,24 @@ class Profile:
         save(path, json.dumps({"version": VERSION} | asdict(self), indent=2) + "\n")
 
 
-class Card(NamedTuple):
+class GpuSpec(NamedTuple):
     bytes_per_s: float
     flops: float  # dense, 16-bit
     memory: float
 
 
 EFFICIENCY = 0.8  # about what the best engines' published figures reach
-CARDS = {"h100": Card(3.0e12, 798e12, 80 * 2**30)}
-BUILT_IN = {f"{model}-{card}": (model, card) for model in ("llama-3.2-1b", "llama-3.1-8b") for card in CARDS}
+GPUS = {"h100": GpuSpec(3.0e12, 798e12, 80 * 2**30)}
+BUILT_IN = {f"{model}-{gpu}": (model, gpu) for model in ("llama-3.2-1b", "llama-3.1-8b") for gpu in GPUS}
 
 
-def computed_profile(name: str, model: ModelConfig, card: Card, efficiency: float = EFFICIENCY) -> Profile:
-    """A 16-bit model that reaches the share `efficiency` of the card's ceilings."""
-    bytes_per_s, flops = efficiency * card.bytes_per_s, efficiency * card.flops
+def computed_profile(name: str, model: ModelConfig, gpu: GpuSpec, efficiency: float = EFFICIENCY) -> Profile:
+    """A 16-bit model that reaches the share `efficiency` of the GPU's peak rates."""
+    bytes_per_s, flops = efficiency * gpu.bytes_per_s, efficiency * gpu.flops
     head = model.width * model.vocab_size
     layers = model.parameters - (1 if model.tied else 2) * head
     kv_bytes = 4 * model.layers * model.kv_heads * model.head_dim
-    cache_tokens = int((0.9 * card.memory - 2 * model.parameters) / kv_bytes)
+    cache_tokens = int((0.9 * gpu.memory - 2 * model.parameters) / kv_bytes)
     if cache_tokens < AMPLE.block_size:
         raise InflightError(f"The weights of {name} leave no memory for a KV cache: choose a larger card.")
     costs = Costs(
@@ -104,8 +104,8 @@ def computed_profile(name: str, model: ModelConfig, card: Card, efficiency: floa
 
 def load_profile(name: str) -> Profile:
     if name.lower() in BUILT_IN:
-        model, card = BUILT_IN[name.lower()]
-        return computed_profile(name.lower(), load_config(ModelSettings(model=model, random_weights=True)), CARDS[card])
+        model, gpu = BUILT_IN[name.lower()]
+        return computed_profile(name.lower(), load_config(ModelSettings(model=model, random_weights=True)), GPUS[gpu])
     try:
         saved = json.loads(Path(name).read_bytes())
         if saved.pop("version") != VERSION:

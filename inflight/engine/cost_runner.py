@@ -65,7 +65,7 @@ class CostRunner:
         self._lengths = lengths or {}
         self._requests: dict[int, Request] = {}  # by seat
         self._stops: dict[int, int] = {}  # by seat, the position of the stop token
-        self._curious: set[int] = set()  # the seats that want more than tokens
+        self._extra_output_seats: set[int] = set()  # those that want logprobs or a vector
         self._busy_until = 0.0
         self._done_at: dict[int, float] = {}  # by step
         self._results: dict[int, StepResult] = {}
@@ -77,9 +77,9 @@ class CostRunner:
             request = self._requests[start.seat] = start.request
             length = self._lengths.get(request.id)
             self._stops[start.seat] = -1 if length is None else len(request.prompt) + length - 1
-            self._curious.discard(start.seat)
+            self._extra_output_seats.discard(start.seat)
             if request.whole or request.params.logprobs is not None or request.params.prompt_logprobs is not None:
-                self._curious.add(start.seat)
+                self._extra_output_seats.add(start.seat)
 
     def sample(self, step: Step, masks: Masks) -> None:
         filler, period, stops, seats = self._filler, len(self._filler), self._stops, step.seats
@@ -116,8 +116,8 @@ class CostRunner:
 
     def _result(self, step: Step, tokens: list[Sequence[int]]) -> StepResult:
         logprobs, prompt_logprobs, vectors = {}, {}, {}
-        sampled = dict(zip(step.sampled, tokens, strict=True)) if self._curious else {}
-        for entry, seat in enumerate(step.seats if self._curious else ()):
+        sampled = dict(zip(step.sampled, tokens, strict=True)) if self._extra_output_seats else {}
+        for entry, seat in enumerate(step.seats if self._extra_output_seats else ()):
             request = self._requests[seat]
             if request.whole:
                 vectors[entry] = [1.0]

@@ -1,4 +1,4 @@
-"""The settings of a whole engine: its loop and its front."""
+"""The settings of a whole engine: its loop and its frontend."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields

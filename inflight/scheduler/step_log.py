@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class StepLog:
-    """Events ride on the next step's line. With no path, it records nothing."""
+    """Events are written on the next step's line. With no path, it records nothing."""
 
     def __init__(self, path: Path | None, settings: Mapping[str, Any], origin: float) -> None:
         self._origin = origin
@@ -83,7 +83,7 @@ class StepLog:
         self._write({**line, **gauges})
 
     def flush(self) -> None:
-        """Write the events that no step may follow."""
+        """Write pending events on a line of their own, since there may be no next step."""
         if self._events:
             self._write({})
 

@@ -14,7 +14,7 @@ import torch
 from inflight.check import engine_times, host, kernel_times, parts, subject
 from inflight.check.correctness import TOLERANCES
 from inflight.check.subject import Ceilings, Subject
-from inflight.check.supervisor import Outcome, supervise
+from inflight.check.supervisor import PartResult, supervise
 from inflight.cli import check as command
 from inflight.cli.main import app
 from inflight.engine import graphs, model_runner
@@ -74,7 +74,7 @@ def test_the_command_checks_the_cpu_and_writes_what_it_found(tiny_model, tmp_pat
 
 
 def test_a_fault_fails_the_command(monkeypatch, tmp_path):
-    outcome = Outcome("twins", [{"error": math.inf, "faults": "wrong"}])
+    outcome = PartResult("twins", [{"error": math.inf, "faults": "wrong"}])
     monkeypatch.setattr(command, "supervise", lambda *arguments: [outcome])
     with pytest.raises(InflightError, match="failed: twins"):
         check("--out", tmp_path / "out.json")
@@ -127,7 +127,7 @@ def test_the_timings_that_only_a_gpu_reaches_run_to_their_end(tiny_model, tmp_pa
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, result=result, **options: result)
     monkeypatch.setattr(Subject, "gpu", True)
     monkeypatch.setattr(Interpreter, "launch", lambda *arguments, **constants: None)
-    monkeypatch.setattr(TritonKernels, "sample", host.FreeModel.sample)
+    monkeypatch.setattr(TritonKernels, "sample", host.StubModel.sample)
     monkeypatch.setattr(TritonKernels, "embed", lambda self, ids, table: table.weight[ids * 0])
     monkeypatch.setattr(subject, "TIMED_SECONDS", 0)
     monkeypatch.setattr(graphs, "BUCKETS", (2048,))

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from inflight.check.compiling import META, hollow_model
+from inflight.check.compiling import META, meta_model
 from inflight.check.correctness import checked_step
 from inflight.check.host import generating_loop
 from inflight.check.subject import FP8
@@ -152,7 +152,7 @@ def test_triton_kernels_in_frozen_graphs_give_the_references_tokens(tiny_model, 
 def remote_runner(monkeypatch, folder, **options):
     monkeypatch.setattr(graphs, "BUCKETS", (1, 16, 48))
     kernels = TritonKernels(KernelOptions(device=META, dtype=torch.bfloat16, **options), RemoteCard(90, 132))
-    model = hollow_model(replace(load_config(ModelSettings(model=folder)), mlp_width=128), kernels)
+    model = meta_model(replace(load_config(ModelSettings(model=folder)), mlp_width=128), kernels)
     settings = SchedulingSettings(max_num_tokens=400, max_batch_size=33, kv_cache_tokens=1 << 14)
     return ModelRunner(model, settings, Remote()), settings
 

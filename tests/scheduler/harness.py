@@ -5,7 +5,7 @@ import re
 import zlib
 
 from inflight.bench.simulation.simulator import simulate
-from inflight.bench.workloads.rows import Row
+from inflight.bench.workloads.rows import WorkloadRow
 from inflight.engine.cost_model import AMPLE, CostSettings
 from inflight.engine.cost_runner import VirtualClock
 from inflight.engine.loop import Loop
@@ -48,7 +48,7 @@ def spell(steps):
 def run_rows(folder, rows, profile=None, **settings):
     """The logged steps, and the outcomes by id."""
     log = folder / "steps.jsonl"
-    rows = sorted((Row(**row) for row in rows), key=lambda row: row.arrival)
+    rows = sorted((WorkloadRow(**row) for row in rows), key=lambda row: row.arrival)
     profile = profile or CostSettings(step_time=1).cost_profile()
     run = simulate(rows, SchedulingSettings(**USUAL | settings, step_log=log), profile)
     return steps_in(log), {each.id: each for each in run.outcomes}

@@ -6,7 +6,7 @@ from typing import Any
 from inflight.bench.load.generator import Failure, now
 from inflight.bench.load.prompts import Prompts
 from inflight.bench.reports.metrics import Outcome
-from inflight.bench.workloads.rows import Row
+from inflight.bench.workloads.rows import WorkloadRow
 from inflight.engine.async_engine import AsyncEngine
 from inflight.engine.front import RequestOptions
 from inflight.errors import InflightError, RequestError
@@ -21,7 +21,7 @@ class EngineTarget:
     async def settings(self) -> dict[str, Any]:
         return await self._engine.reconfigure({})
 
-    async def answer(self, row: Row, prompts: Prompts, history: list[Any], outcome: Outcome) -> None:
+    async def answer(self, row: WorkloadRow, prompts: Prompts, history: list[Any], outcome: Outcome) -> None:
         try:
             history += self._tokens(row, prompts)
             await self._generate(row, history, outcome)
@@ -30,13 +30,13 @@ class EngineTarget:
         except InflightError as error:
             raise Failure("error", str(error)) from error
 
-    def _tokens(self, row: Row, prompts: Prompts) -> list[int]:
+    def _tokens(self, row: WorkloadRow, prompts: Prompts) -> list[int]:
         front = self._engine.front
         if row.messages:
             return front.encode(front.render(prompts.marked_messages(row.messages), {}), special_tokens=False)
-        return front.encode(prompts.marked(row), not row.follows) if row.prompt else prompts.made_up_ids(row)
+        return front.encode(prompts.marked(row), not row.follows) if row.prompt else prompts.synthetic_ids(row)
 
-    async def _generate(self, row: Row, history: list[int], outcome: Outcome) -> None:
+    async def _generate(self, row: WorkloadRow, history: list[int], outcome: Outcome) -> None:
         # The model's own sampling defaults, as a server would use.
         params = SamplingParams(
             **self._engine.front.sampling_defaults, max_tokens=outcome.asked_tokens, ignore_eos=True
@@ -49,11 +49,11 @@ class EngineTarget:
             tags={"request_id": row.id},
         )
         outcome.prompt_tokens = len(history)
-        async for news in self._engine.generate(history, params, options):
+        async for delta in self._engine.generate(history, params, options):
             outcome.finish = now()
             outcome.token_times.append(outcome.finish)
-            outcome.output_tokens += len(news.token_ids)
-            history += news.token_ids
-            if news.timings:
-                outcome.cached_tokens = news.cached_tokens
-                outcome.take_timings(asdict(news.timings))
+            outcome.output_tokens += len(delta.token_ids)
+            history += delta.token_ids
+            if delta.timings:
+                outcome.cached_tokens = delta.cached_tokens
+                outcome.take_timings(asdict(delta.timings))

@@ -1,4 +1,4 @@
-"""The load generator: it sends rows when they are due, and keeps what became of each."""
+"""The load generator: it sends rows when they are due, and records each one's outcome."""
 
 import asyncio
 import gc
@@ -18,7 +18,7 @@ from inflight.bench.load.plan import Load, exact_lengths_notes
 from inflight.bench.load.prompts import Prompts
 from inflight.bench.load.settings import LoadSettings
 from inflight.bench.reports.metrics import Outcome, Run, check_policy
-from inflight.bench.workloads.rows import Row
+from inflight.bench.workloads.rows import WorkloadRow
 from inflight.engine.collector import calm_collector
 
 now = time.perf_counter
@@ -37,7 +37,7 @@ class Target(Protocol):
     async def settings(self) -> dict[str, Any]:
         """The engine's settings in force, as far as it tells them."""
 
-    async def answer(self, row: Row, prompts: Prompts, history: list[Any], outcome: Outcome) -> None:
+    async def answer(self, row: WorkloadRow, prompts: Prompts, history: list[Any], outcome: Outcome) -> None:
         """Fill `outcome` in, or raise a Failure. `history` is the target's own record of the conversation so far."""
 
 
@@ -92,7 +92,7 @@ class _Sender:
         self._duration = settings.duration or math.inf
 
     async def send_all(self) -> None:
-        calm_collector()  # a collection would be measured as the server's time
+        calm_collector()  # a garbage collection would be measured as the server's time
         start, cpu_start, free_since = now(), time.process_time(), 0.0
         self._end = start + self._duration
         try:
@@ -107,19 +107,19 @@ class _Sender:
                         break
                     if all_busy:
                         free_since = now()
-                    tasks.create_task(self._converse(row, due, max(due, free_since)))
+                    tasks.create_task(self._send_conversation(row, due, max(due, free_since)))
         finally:
             gc.unfreeze()
             self._run.lag_ms = 1000 * self._lag / max(1, len(self._run.outcomes))
             self._run.cpu_share = (time.process_time() - cpu_start) / (now() - start)
 
-    async def _converse(self, first: Row, due: float, possible: float) -> None:
+    async def _send_conversation(self, first: WorkloadRow, due: float, possible: float) -> None:
         """In an open loop latency counts from `due`, so neither a slow generator nor a cap can hide a slow server."""
         if self._load.closed:
             due = now()
         else:
             self._lag += now() - possible
-        row: Row | None = first
+        row: WorkloadRow | None = first
         history: list[Any] = []
         earlier = None
         while row:
@@ -127,7 +127,7 @@ class _Sender:
             row, due = self._next_turns.get(row.id) if now() < self._end else None, now()
         self._clients.release()
 
-    async def _send(self, row: Row, due: float, history: list[Any], earlier: Outcome | None) -> Outcome:
+    async def _send(self, row: WorkloadRow, due: float, history: list[Any], earlier: Outcome | None) -> Outcome:
         outcome = Outcome(
             id=row.id,
             arrival=due,

@@ -14,11 +14,11 @@ from inflight.bench.load.prompts import Prompts
 from inflight.bench.load.settings import ClientSettings
 from inflight.bench.reports.metrics import Outcome
 from inflight.bench.reports.terminal import printable
-from inflight.bench.workloads.rows import Row
+from inflight.bench.workloads.rows import WorkloadRow
 from inflight.errors import InflightError
 
 KEEP_ALIVE_SECONDS = 2  # less than servers keep an idle connection, so that nothing is sent into one that is closing
-ASKING_SECONDS = 10  # for what the server says about itself
+METADATA_SECONDS = 10  # the timeout for reading the server's models and settings
 TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 ADVICE = {
     "connection": "Is it running?",
@@ -62,7 +62,7 @@ class HttpTarget:
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
         self._http = aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=aiohttp.ClientTimeout())
         try:
-            await self._get_acquainted()
+            await self._probe_server()
         except BaseException:
             await self._http.close()
             raise
@@ -75,7 +75,7 @@ class HttpTarget:
         told = await self._ask(self._base.with_path(self._base.path.removesuffix("/v1") + "/admin/scheduler"))
         return told if "max_batch_size" in told else {}
 
-    async def answer(self, row: Row, prompts: Prompts, history: list[Any], outcome: Outcome) -> None:
+    async def answer(self, row: WorkloadRow, prompts: Prompts, history: list[Any], outcome: Outcome) -> None:
         prompt = self._prompt(row, prompts, history)
         own = {"priority": row.priority, "user": row.tenant, "cache_salt": row.cache_salt}
         body = (
@@ -101,25 +101,25 @@ class HttpTarget:
         text = stream.end()
         history.append({"role": "assistant", "content": text} if "messages" in prompt else text)
 
-    def _prompt(self, row: Row, prompts: Prompts, history: list[Any]) -> dict[str, Any]:
+    def _prompt(self, row: WorkloadRow, prompts: Prompts, history: list[Any]) -> dict[str, Any]:
         """Messages can only go to chat, and token ids only to completions."""
         if row.messages:
             return {"messages": prompts.marked_messages(row.messages)}
         less = 0 if history else self._template_tokens
-        prompt = prompts.marked(row) if row.prompt else prompts.made_up_text(row, less)
+        prompt = prompts.marked(row) if row.prompt else prompts.synthetic_text(row, less)
         if not isinstance(prompt, str):
             return {"prompt": prompt}
         history.append({"role": "user", "content": prompt} if self._chat else prompt)
         return {"messages": history} if self._chat else {"prompt": "".join(history)}
 
-    async def _get_acquainted(self) -> None:
+    async def _probe_server(self) -> None:
         """Learn the model, its context and its template's length, and stop at once if no request can succeed."""
         listed = (await self._ask(self._at("/models"))).get("data")
-        cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
-        card = next((card for card in cards if self.model in ("", card.get("id"))), {})
-        self.model = self.model or str(card.get("id", ""))
-        self.max_seq_len = length if isinstance(length := card.get("max_model_len"), int) else None
-        row = Row(id="probe", prompt_tokens=8, output_tokens=1)
+        models = [model for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
+        model = next((model for model in models if self.model in ("", model.get("id"))), {})
+        self.model = self.model or str(model.get("id", ""))
+        self.max_seq_len = length if isinstance(length := model.get("max_model_len"), int) else None
+        row = WorkloadRow(id="probe", prompt_tokens=8, output_tokens=1)
         outcome = Outcome(id=row.id, arrival=0.0, asked_tokens=1)
         try:
             async with asyncio.timeout(self._timeout):
@@ -133,9 +133,9 @@ class HttpTarget:
         self._template_tokens = max(0, outcome.prompt_tokens - row.prompt_tokens)
 
     async def _ask(self, url: URL) -> dict[str, Any]:
-        """Empty from a server that lacks the route."""
+        """The route's JSON, or {} if the server lacks the route."""
         try:
-            async with asyncio.timeout(ASKING_SECONDS), self._http.get(url, allow_redirects=False) as reply:
+            async with asyncio.timeout(METADATA_SECONDS), self._http.get(url, allow_redirects=False) as reply:
                 return {**json.loads(await reply.read())} if reply.status == 200 else {}
         except (aiohttp.ClientError, OSError, ValueError, TypeError):
             return {}

@@ -11,33 +11,35 @@ from pathlib import Path
 
 from inflight.bench.load.settings import LoadSettings
 from inflight.bench.workloads.files import read_workload
-from inflight.bench.workloads.rows import LONGEST, Row
+from inflight.bench.workloads.rows import MAX_LENGTH, WorkloadRow
 from inflight.errors import InflightError
 from inflight.settings import flag
 
-USUAL_CLIENTS = 8
-MOST_REQUESTS = 5_000_000
-# How many requests a closed loop sends in its time is not known beforehand. It has this many a second, and in all.
-FASTEST, MOST_TIMED = 2_000, 200_000
+DEFAULT_CLIENTS = 8
+MAX_REQUESTS = 5_000_000
+# How many requests a closed loop will send in --duration is unknown. This many are prepared a second, and in all.
+MAX_RATE, MAX_TIMED_REQUESTS = 2_000, 200_000
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
     label: str
-    rows: Sequence[Row]  # by arrival
+    rows: Sequence[WorkloadRow]  # by arrival
     concurrency: int | None = None
-    closed: bool = False  # a row is due when a client is free, and not at a time of its own
+    closed: bool = False  # a closed loop: a row is sent when a client is free, whatever its arrival time
 
 
 def plan_loads(settings: LoadSettings) -> list[Load]:
     settings = _with_preset(settings)
     rates = _rates(settings)
     from_file = _from_file(settings, settings.workload) if settings.workload else None
-    concurrencies = settings.concurrency or ((USUAL_CLIENTS,) if not rates and not from_file else ())
+    concurrencies = settings.concurrency or ((DEFAULT_CLIENTS,) if not rates and not from_file else ())
     loads = []
     for concurrency, rate in itertools.product(concurrencies or [0], rates or [0.0]):
-        rows = from_file or _made_up(settings, settings.requests or _enough(concurrency, rate, settings.duration))
+        rows = from_file or _synthetic(
+            settings, settings.requests or _request_count(concurrency, rate, settings.duration)
+        )
         names = [f"concurrency {concurrency}"] if concurrency else []
         if rate:
             names.append("all at once" if rate == math.inf else f"{rate:g} a second")
@@ -72,10 +74,12 @@ def exact_lengths_notes(load: Load) -> list[str]:
     return [note] if load.rows[0].max_tokens_assumed else []
 
 
-def _enough(concurrency: int, rate: float, duration: float | None) -> int:
-    """To last for the duration, or else for a fair sample."""
+def _request_count(concurrency: int, rate: float, duration: float | None) -> int:
+    """Enough to last for the duration, or else to make a fair sample."""
     if duration and rate < math.inf:
-        return math.ceil(duration * rate if rate else min(duration * FASTEST, MOST_TIMED)) + concurrency * (not rate)
+        return math.ceil(duration * rate if rate else min(duration * MAX_RATE, MAX_TIMED_REQUESTS)) + concurrency * (
+            not rate
+        )
     return max(32, 4 * concurrency, int(10 * rate) if rate < math.inf else 0)
 
 
@@ -91,7 +95,7 @@ def _with_preset(settings: LoadSettings) -> LoadSettings:
     )
 
 
-def _from_file(settings: LoadSettings, path: Path) -> list[Row]:
+def _from_file(settings: LoadSettings, path: Path) -> list[WorkloadRow]:
     for name in ("preset", "input_tokens", "output_tokens", "shared_prefix_tokens"):
         if getattr(settings, name):
             raise InflightError(f"{flag(name)} is for made-up requests: give it or a workload file, not both.")
@@ -111,22 +115,22 @@ def _needed(settings: LoadSettings) -> tuple[int | None, float]:
     rates = _rates(settings)
     if not rates and not settings.concurrency:
         return settings.requests, (settings.duration or math.inf) * settings.speedup
-    most = (settings.duration or math.inf) * max(rates or [FASTEST]) + max(settings.concurrency or [0])
+    most = (settings.duration or math.inf) * max(rates or [MAX_RATE]) + max(settings.concurrency or [0])
     return settings.requests or (math.ceil(most) if most < math.inf else None), math.inf
 
 
-def _made_up(settings: LoadSettings, requests: int) -> list[Row]:
-    if requests > MOST_REQUESTS:
-        raise InflightError(f"A run has at most {MOST_REQUESTS:,} requests, not {requests:,}: lower --requests.")
+def _synthetic(settings: LoadSettings, requests: int) -> list[WorkloadRow]:
+    if requests > MAX_REQUESTS:
+        raise InflightError(f"A run has at most {MAX_REQUESTS:,} requests, not {requests:,}: lower --requests.")
     chance, turns = random.Random(settings.seed), settings.turns or 1
     inputs, outputs = _lengths(settings, "input_tokens"), _lengths(settings, "output_tokens")
-    rows: list[Row] = []
+    rows: list[WorkloadRow] = []
     for index in range(requests):
         conversation, turn = divmod(index, turns)
         pieces = [(-1 - index, chance.randint(*inputs))]
         if settings.shared_prefix_tokens and not turn:
             pieces.insert(0, (1 + conversation % settings.prefixes, settings.shared_prefix_tokens))
-        row = Row(
+        row = WorkloadRow(
             id=f"{conversation + 1}.{turn + 1}" if turns > 1 else str(index + 1),
             prompt_tokens=sum(length for _, length in pieces),
             output_tokens=chance.randint(*outputs),
@@ -137,8 +141,8 @@ def _made_up(settings: LoadSettings, requests: int) -> list[Row]:
     return rows
 
 
-def _at_rate(rows: Sequence[Row], rate: float, settings: LoadSettings) -> list[Row]:
-    """Gaps follow a gamma law, scaled so that even a short run offers the rate. A later turn has no time to keep."""
+def _at_rate(rows: Sequence[WorkloadRow], rate: float, settings: LoadSettings) -> list[WorkloadRow]:
+    """Gaps follow a gamma law, scaled so that even a short run offers the rate. Later turns get no gap."""
     chance = random.Random(f"arrivals {settings.seed}")
     shape = max(settings.burstiness, 1e-6) ** -2
     gaps = [0.0 if row.follows or not index else chance.gammavariate(shape, 1) for index, row in enumerate(rows)]
@@ -150,7 +154,7 @@ def _lengths(settings: LoadSettings, name: str) -> tuple[int, int]:
     text = getattr(settings, name) or "128"
     if found := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text):
         least, most = int(found[1]), int(found[2] or found[1])
-        if 1 <= least <= most <= LONGEST:
+        if 1 <= least <= most <= MAX_LENGTH:
             return least, most
     raise InflightError(f"{flag(name)} must be a length like 128 or a range like 32-256, not {text!r}.")
 

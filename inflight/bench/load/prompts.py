@@ -1,16 +1,16 @@
-"""The prompts of one real run. They share what their rows share, and nothing with those of any other run."""
+"""The prompts of one real run. They share prefixes as their rows do, but never with another run's prompts."""
 
 import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from inflight.bench.workloads.rows import Row
+from inflight.bench.workloads.rows import WorkloadRow
 
 Messages = list[Mapping[str, Any]]
-# After a space, each is one token in the common tokenizers. So a prompt has its length without one.
+# After a space, each is one token in the common tokenizers. So no tokenizer is needed to set a length.
 _WORDS = """time year people way day man thing woman life child world school state family student group country problem
-hand part place case week company system program question work number night point home water room mother area money
+hand part place case week others system program question work number night point home water room mother area money
 story fact month lot right study book eye job word business issue side kind head house service friend father power
 hour game line end member law car city name team minute idea body back parent face level office door health person art
 war history party result change morning reason girl moment air teacher force food music road table paper town light
@@ -18,7 +18,7 @@ land field plan class market death care role rate heart show leader voice wife m
 model season tree star wall river box fire list""".split()  # noqa: SIM905
 WORDS = [" " + word for word in _WORDS] * 2  # one for each byte
 MARK_TOKENS = 4
-FIRST_ID = 32  # of made-up tokens: above the usual special ones, with 256 more in even a toy vocabulary
+FIRST_ID = 32  # synthetic ids start above the usual special tokens, and all 256 fit even a toy vocabulary
 
 
 class Prompts:
@@ -26,15 +26,15 @@ class Prompts:
         self._salt = secrets.token_hex(8)
         self._mark = self._draw("mark", MARK_TOKENS)
 
-    def made_up_ids(self, row: Row) -> list[int]:
-        return _ids(self._made_up(row))
+    def synthetic_ids(self, row: WorkloadRow) -> list[int]:
+        return _ids(self._synthetic(row))
 
-    def made_up_text(self, row: Row, less: int = 0) -> str:
+    def synthetic_text(self, row: WorkloadRow, less: int = 0) -> str:
         """Shorter by `less` tokens, which a chat template will put in their place."""
-        drawn = self._made_up(row)
+        drawn = self._synthetic(row)
         return _text(drawn[max(0, min(less, len(drawn) - MARK_TOKENS)) :])
 
-    def marked(self, row: Row) -> str | list[int]:
+    def marked(self, row: WorkloadRow) -> str | list[int]:
         """The row's own prompt, which begins with the run's mark so that it misses the cache of earlier runs."""
         mark = b"" if row.follows else self._mark
         if isinstance(row.prompt, str):
@@ -48,11 +48,11 @@ class Prompts:
         content = [{"type": "text", "text": mark}, *content] if isinstance(content, list) else f"{mark}{content}"
         return [{**first, "content": content}, *messages[1:]]
 
-    def _made_up(self, row: Row) -> bytes:
+    def _synthetic(self, row: WorkloadRow) -> bytes:
         return b"".join(self._draw(*piece) for piece in row.pieces) or self._draw(row.id, row.prompt_tokens)
 
     def _draw(self, name: object, length: int) -> bytes:
-        """A byte a token. A shorter draw under the same name is the start of a longer one."""
+        """One pseudo-random byte for each token. Under one name, a shorter draw is a prefix of a longer one."""
         return hashlib.shake_128(f"{self._salt} {name!a}".encode()).digest(length)
 
 

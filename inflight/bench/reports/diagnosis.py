@@ -10,9 +10,9 @@ from inflight.bench.reports.timeline import Timeline
 from inflight.settings import flag
 
 TAIL_SAMPLES = 5  # a percentile needs this many samples above it
-PERCENTILES = {f"p{rank}": TAIL_SAMPLES * 100 // (100 - rank) for rank in (50, 90, 99)}  # and so this many in all
-NOTABLE = 0.1  # the share of latency from which a part of it is worth a remedy
-BUSY = 0.8  # seats that are taken for less of a run than this do not set its pace
+PERCENTILES = {f"p{rank}": TAIL_SAMPLES * 100 // (100 - rank) for rank in (50, 90, 99)}  # the fewest samples for each
+NOTABLE = 0.1  # a part of the latency gets advice if its share is above this
+BUSY = 0.8  # seats limit throughput only if they are taken for at least this share of a run
 LIMITS = {"batch_size": "max_batch_size", "token_budget": "max_num_tokens", "kv_cache": "kv_cache_tokens"}
 # By cause of waiting: what happened, and what moves it.
 CAUSES = {
@@ -37,8 +37,8 @@ def diagnose(run: Run, timeline: Timeline | None = None) -> list[str]:
     if run.done and run.summary["latency_ms"]["mean"] > 0:
         split = run.summary["mean_split_ms"]
         findings.append(f"The mean latency of {_split(split)}")
-        findings += _foreign_limit(run) if "first_token" in split else _limit(run)
-        findings += [*_overload(run), *_generator(run), *(_mixing(timeline) if timeline else ()), *_doubts(run)]
+        findings += _inferred_limit(run) if "first_token" in split else _limit(run)
+        findings += [*_overload(run), *_generator(run), *(_mixing(timeline) if timeline else ()), *_caveats(run)]
     return findings
 
 
@@ -52,7 +52,7 @@ def diagnose_request(outcome: Outcome, timeline: Timeline) -> str:
         return words + (outcome.error or "it took no time.")
     words += f"its {_split(split)}"
     under_way = sum(step.end - outcome.arrival for step in timeline.steps if step.start < outcome.arrival < step.end)
-    if cause := _chief_cause(split, 1000 * under_way):
+    if cause := _main_cause(split, 1000 * under_way):
         words += f" It waited while {CAUSES[cause][0]}. {CAUSES[cause][1]}."
     return words
 
@@ -76,7 +76,7 @@ def _split(split: Mapping[str, float]) -> str:
     return f"{duration(total)} is {', '.join(parts[:-1])} and {parts[-1]}" + (f": {listed}." if listed else ".")
 
 
-def _chief_cause(split: Mapping[str, float], under_way_ms: float) -> str | None:
+def _main_cause(split: Mapping[str, float], under_way_ms: float) -> str | None:
     """The wait for the step that was under way counts as token_budget, but a larger budget would not shorten it."""
     queue = {cause: ms for cause, ms in split.items() if cause in CAUSES}
     queue["token_budget"] = max(0, queue.get("token_budget", 0) - under_way_ms)
@@ -89,9 +89,9 @@ def _most_at_once(spans: Sequence[tuple[float, float]]) -> int:
 
 
 def _limit(run: Run) -> Iterator[str]:
-    split, room = run.summary["mean_split_ms"], _room(run)
+    split, room = run.summary["mean_split_ms"], _capacities(run)
     seats = int(room.get("max_batch_size", 0))
-    cause = _chief_cause(split, split["context"])  # which takes a step at least
+    cause = _main_cause(split, split["context"])  # a context takes at least one step
     opened = run.clients or _most_at_once([(each.arrival + each.held, each.finish) for each in run.done])
     if cause:
         setting = LIMITS.get("kv_cache" if cause == "paused" else cause, "")
@@ -118,7 +118,7 @@ def _limit(run: Run) -> Iterator[str]:
             yield f"Next the device's speed would bind, with {opened:,} open. The next budget is {words}."
 
 
-def _room(run: Run) -> dict[str, float]:
+def _capacities(run: Run) -> dict[str, float]:
     """How many of these requests each budget lets run at once, on all replicas together."""
     if not all(name in run.settings for name in LIMITS.values()):
         return {}
@@ -138,7 +138,7 @@ def _mean_open(run: Run) -> float:
 
 
 def _littles_law(run: Run, seats: int) -> Iterator[str]:
-    """The seats end `seats / compute` requests a second, and the others that are open queue for that rate."""
+    """Full seats finish `seats / compute` requests a second. That rate sets how long the other requests queue."""
     compute = fmean((each.context_ms or 0) + (each.generation_ms or 0) for each in run.done)
     # A closed loop's first round finds the queue empty, and so waits less.
     if run.clients and len(steady := run.done[run.clients :]) >= seats:
@@ -155,8 +155,8 @@ def _littles_law(run: Run, seats: int) -> Iterator[str]:
     )
 
 
-def _foreign_limit(run: Run) -> Iterator[str]:
-    """Without the server's account, seats show as a cap on the answers that stream at once."""
+def _inferred_limit(run: Run) -> Iterator[str]:
+    """For a server that reports no timings, infer its seats from how many answers stream at once."""
     streams = [(each.token_times[0], each.finish) for each in run.done if each.tpot_ms]
     if streams and (opened := _mean_open(run)) > 1.5 * (most := _most_at_once(streams)):
         yield (
@@ -226,7 +226,7 @@ def _failures(run: Run) -> Iterator[str]:
         )
 
 
-def _doubts(run: Run) -> Iterator[str]:
+def _caveats(run: Run) -> Iterator[str]:
     done = run.done
     if short := sum(each.output_tokens < each.asked_tokens for each in done):
         yield f"{short:,} answers were shorter than planned: the server lacks ignore_eos, or the context ran out."

@@ -1,4 +1,4 @@
-"""What a run came to. Real and simulated runs share these definitions."""
+"""A run's metrics. Real and simulated runs share these definitions."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ class Outcome:
 
     id: str
     arrival: float  # when it was due to be sent
-    held: float = 0.0  # seconds from then until it was
+    held: float = 0.0  # how long after that it was sent, in seconds
     finish: float = 0.0
     token_times: list[float] = field(default_factory=list)  # when each chunk of one or more tokens came
     prompt_tokens: int = 0
@@ -28,15 +28,15 @@ class Outcome:
     asked_tokens: int = 0  # the output's planned length, if that is known
     counted: bool = True  # false if the server did not say how many tokens there were
     cached_tokens: int = 0
-    target_ttft_ms: float | None = None  # its own, in place of the run's
+    target_ttft_ms: float | None = None  # this request's target, which overrides the run's
     waited_for: Mapping[str, float] = field(default_factory=dict)  # ms by cause, if the server says
-    context_ms: float | None = None  # these too
+    context_ms: float | None = None  # this and the next are None unless the server reports timings
     generation_ms: float | None = None
     failure: str | None = None  # its kind
     error: str = ""  # and its message
 
     def take_timings(self, timings: Mapping[str, Any]) -> None:
-        """The engine's account of the time, in the form that answers and step logs have."""
+        """Take the engine's timings, from an answer or a step log."""
         self.waited_for = {str(cause): float(ms) for cause, ms in timings["waited_for"].items()}
         self.context_ms, self.generation_ms = float(timings["context_ms"]), float(timings["generation_ms"])
 
@@ -55,7 +55,7 @@ class Outcome:
         return (self.latency_ms - self.ttft_ms) / (self.output_tokens - 1)
 
     def split_ms(self) -> dict[str, float]:
-        """The latency's parts. Without the engine's account, the queue cannot be told from the context."""
+        """The latency's parts. Without the engine's timings, queue time and context time are one part."""
         client = {"client": 1000 * self.held}
         if self.context_ms is None or self.generation_ms is None:
             waiting = self.ttft_ms - client["client"]
@@ -85,7 +85,7 @@ class Run:
     lag_ms: float = 0.0  # how late the load generator sent, on average
     cpu_share: float = 0.0  # of one core, that the load generator took
     assumptions: Sequence[str] = ()  # sentences that its figures must be read with
-    facts: dict[str, Any] = field(default_factory=dict)  # more for its summary, and for its column of a table
+    facts: dict[str, Any] = field(default_factory=dict)  # extra entries for its summary and its table column
 
     @cached_property
     def summary(self) -> dict[str, Any]:

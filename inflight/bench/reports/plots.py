@@ -12,14 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from inflight.bench.reports.metrics import Outcome, Run
-from inflight.bench.reports.terminal import LOOKS, printable
+from inflight.bench.reports.terminal import STYLES, printable
 from inflight.bench.reports.timeline import Span, StepUse
 
-WAITS = {name: color for name, (_, color) in LOOKS.items() if name not in ("context", "generation")}
+WAITS = {name: color for name, (_, color) in STYLES.items() if name not in ("context", "generation")}
 COLORS = {"client": "#444b55", **WAITS, "first_token": "#f2c296"}
-COLORS |= {"context": LOOKS["context"][1], "generation": LOOKS["generation"][1], "transit": "#b8bec8"}
+COLORS |= {"context": STYLES["context"][1], "generation": STYLES["generation"][1], "transit": "#b8bec8"}
 NAMES = {"client": "client wait", "first_token": "until the first token"} | {it: f"waiting: {it}" for it in WAITS}
-MOST_POINTS = 600
+MAX_POINTS = 600
 STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # an id with dollars in it is no formula
@@ -101,7 +101,7 @@ def requests(figure: Figure, rows: Sequence[tuple[Outcome, Sequence[Span]]], ste
 
 
 def _use(gauges: Sequence[Axes], steps: Sequence[StepUse]) -> None:
-    firsts = np.arange(0, len(steps), -(-len(steps) // MOST_POINTS))
+    firsts = np.arange(0, len(steps), -(-len(steps) // MAX_POINTS))
     table = np.array(steps, dtype=float)
     use = dict(zip(StepUse._fields, np.add.reduceat(table, firsts).T / np.diff([*firsts, len(steps)]), strict=True))
     # Each group of steps has its mean, from its start to its end. Between groups the engine may have been idle.

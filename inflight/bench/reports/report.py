@@ -31,7 +31,7 @@ COLUMNS = (
 )
 
 
-class Focus(NamedTuple):
+class Selection(NamedTuple):
     """The part of a step log that was asked about."""
 
     timeline: Timeline
@@ -52,7 +52,7 @@ def write_config(path: Path, settings: Mapping[str, Any]) -> None:
 
 
 def write_report(
-    folder: Path, title: str, runs: Sequence[Run], about: Mapping[str, Any], focus: Focus | None = None
+    folder: Path, title: str, runs: Sequence[Run], about: Mapping[str, Any], selection: Selection | None = None
 ) -> None:
     """`about` goes into the record. The summary's top level is the run with the most goodput, and `runs` has all."""
 
@@ -62,7 +62,10 @@ def write_report(
         # The measurements go first, so that a failure in describing or drawing them does not lose them.
         _write_requests(place / "requests.csv", runs)
         results = [
-            {"label": run.label} | run.summary | run.facts | {"diagnosis": diagnose(run, focus and focus.timeline)}
+            {"label": run.label}
+            | run.summary
+            | run.facts
+            | {"diagnosis": diagnose(run, selection and selection.timeline)}
             for run in runs
         ]
         best = max(results, key=lambda result: result["goodput_per_s"])
@@ -71,7 +74,7 @@ def write_report(
         context = made | {"inflight": _release(), "hardware": _hardware()} | dict(about)
         detailed = [result | {"engine": run.settings} for result, run in zip(results, runs, strict=True)]
         _write(place / "record.yaml", _yaml(context | {"results": detailed}))
-        _write(place / "report.html", _page(title, runs, detailed, context, focus))
+        _write(place / "report.html", _page(title, runs, detailed, context, selection))
 
     write_or_rescue(folder, write)
 
@@ -141,7 +144,11 @@ def _write_requests(path: Path, runs: Sequence[Run]) -> None:
 
 
 def _page(
-    title: str, runs: Sequence[Run], results: Sequence[Mapping[str, Any]], about: Mapping[str, Any], focus: Focus | None
+    title: str,
+    runs: Sequence[Run],
+    results: Sequence[Mapping[str, Any]],
+    about: Mapping[str, Any],
+    selection: Selection | None,
 ) -> str:
     from inflight.bench.reports import plots  # takes half a second
 
@@ -152,13 +159,13 @@ def _page(
     sections = []
     for run, result in zip(runs, results, strict=True):
         findings = list(result["diagnosis"])
-        if focus:
-            findings += [diagnose_request(each, focus.timeline) for each in focus.diagnosed]
-            bars = [(each, focus.timeline.spans(each)) for each in focus.drawn]
+        if selection:
+            findings += [diagnose_request(each, selection.timeline) for each in selection.diagnosed]
+            bars = [(each, selection.timeline.spans(each)) for each in selection.drawn]
         else:
             start, stride = min(each.arrival for each in run.outcomes), -(-len(run.outcomes) // BARS_SHOWN)
-            bars = [(each, _as_the_client_saw(each, start)) for each in run.outcomes[::stride]]
-        plot = plots.svg(plots.requests, bars, focus.steps if focus else ())
+            bars = [(each, _client_spans(each, start)) for each in run.outcomes[::stride]]
+        plot = plots.svg(plots.requests, bars, selection.steps if selection else ())
         sections.append(
             {"run": run, "findings": findings, "table": latency_table(run), "plot": plot, "bars": len(bars)}
         )
@@ -174,7 +181,7 @@ def _page(
     )
 
 
-def _as_the_client_saw(outcome: Outcome, start: float) -> list[Span]:
+def _client_spans(outcome: Outcome, start: float) -> list[Span]:
     due, end = outcome.arrival - start, outcome.finish - start
     sent, first = due + outcome.held, due + outcome.ttft_ms / 1000
     return [(due, sent, "client")] * (outcome.held > 0.002) + [(sent, first, "first_token"), (first, end, "generation")]

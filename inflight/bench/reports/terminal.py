@@ -19,7 +19,7 @@ from inflight.bench.reports.timeline import Span, StepUse, Timeline
 Cells = list[list[str]]  # the first row is the head
 LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "gap": "gap_ms", "latency": "latency_ms"}
 # How each activity is drawn. The dashboard has the same colors.
-LOOKS = {
+STYLES = {
     "context": ("#", "#ee8a2e"),
     "generation": ("=", "#3478d4"),
     "batch_size": ("b", "#8e6bc9"),
@@ -36,7 +36,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Ids and servers' messages must not steer a terminal."""
+    """Ids and servers' messages must not send control codes to the terminal."""
     return _CONTROL.sub("?", text)
 
 
@@ -90,7 +90,7 @@ def print_timeline(timeline: Timeline, steps: Sequence[StepUse], outcomes: Seque
     for name, outcome in zip(names, outcomes, strict=True):
         spans = timeline.spans(outcome)
         cells = [_activity(spans, column[0].start, column[-1].end) for column in columns]
-        console.print(Text.assemble(name.ljust(margin), *(LOOKS.get(cell or "", " ") for cell in cells)))
+        console.print(Text.assemble(name.ljust(margin), *(STYLES.get(cell or "", " ") for cell in cells)))
         drawn.update(cells)
     most_waiting = max(1, *(step.waiting for step in steps))
     gauges = {
@@ -103,12 +103,12 @@ def print_timeline(timeline: Timeline, steps: Sequence[StepUse], outcomes: Seque
         means = (fmean(shares[first : first + size]) for first in range(0, len(steps), size))
         bars = "".join(BARS[min(8, max(share > 0, round(8 * share)))] for share in means)
         print(f"{name.ljust(margin)}{bars} {fmean(shares):4.0%} {whole}")
-    console.print(Text("  ").join(Text.assemble(look, " " + name) for name, look in LOOKS.items() if name in drawn))
+    console.print(Text("  ").join(Text.assemble(look, " " + name) for name, look in STYLES.items() if name in drawn))
     print(f"\nMix (g generating, c contexts): {_mixes(steps)}\n")
 
 
 def _activity(spans: Sequence[Span], start: float, end: float) -> str | None:
-    """What took most of the time, but a context shows however brief."""
+    """The activity that took most of the interval. A context always wins, since it is often brief."""
     seconds: dict[str, float] = {}
     for since, until, activity in spans:
         if (overlap := min(until, end) - max(since, start)) > 1e-8:

@@ -67,12 +67,12 @@ class Timeline:
     def select(
         self, steps: Sequence[StepUse], named: Sequence[Outcome], slowest: int, most: int
     ) -> tuple[list[Outcome], list[Outcome]]:
-        """Those to draw over `steps`, and those to diagnose: the named or the slowest, among up to `most` others."""
+        """The requests to draw, and those to diagnose (the named or the slowest). Up to `most` others are drawn too."""
         present = [it for it in self.outcomes.values() if it.arrival < steps[-1].end and it.finish > steps[0].start]
         diagnosed = list(named) or heapq.nlargest(slowest, present, key=lambda each: each.latency_ms)
         computed = [each for each in present if self._was_computed(each, steps[-1].end)]
-        company = present if len(present) <= most else computed[:: -(-len(computed) // most) or 1]
-        ids = {each.id for each in (*diagnosed, *company)}
+        others = present if len(present) <= most else computed[:: -(-len(computed) // most) or 1]
+        ids = {each.id for each in (*diagnosed, *others)}
         return [each for each in self.outcomes.values() if each.id in ids], diagnosed
 
     def _was_computed(self, outcome: Outcome, until: float) -> bool:

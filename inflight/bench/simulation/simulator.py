@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from inflight.bench.reports.metrics import Outcome, check_policy
-from inflight.bench.workloads.rows import OUTPUT_PIECE, Row
+from inflight.bench.workloads.rows import OUTPUT_PIECE, WorkloadRow
 from inflight.engine.cost_model import Profile
 from inflight.engine.cost_runner import CostRunner, VirtualClock
 from inflight.engine.loop import Loop
@@ -27,13 +27,13 @@ class Simulation:
 
 
 def simulate(
-    rows: Sequence[Row], settings: SchedulingSettings, profile: Profile, concurrency: int | None = None
+    rows: Sequence[WorkloadRow], settings: SchedulingSettings, profile: Profile, concurrency: int | None = None
 ) -> Simulation:
     """`rows` are in the order of arrival. With `concurrency`, a row is held back until fewer than that are open."""
     return _Simulator(rows, settings, profile, min(concurrency or len(rows), len(rows))).run()
 
 
-def cap_notes(rows: Sequence[Row]) -> list[str]:
+def cap_notes(rows: Sequence[WorkloadRow]) -> list[str]:
     """What was assumed of a public trace's requests, if these are one's."""
     if not rows[0].max_tokens_assumed:
         return []
@@ -45,11 +45,11 @@ def cap_notes(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def has_text(rows: Sequence[Row]) -> bool:
+def has_text(rows: Sequence[WorkloadRow]) -> bool:
     return any(row.messages or isinstance(row.prompt, str) for row in rows)
 
 
-def tokenized(rows: Sequence[Row], model: ModelSettings) -> list[Row]:
+def tokenized(rows: Sequence[WorkloadRow], model: ModelSettings) -> list[WorkloadRow]:
     """With token ids in place of text and messages. The tokenizer is loaded only if a row needs it."""
     if not has_text(rows):
         return list(rows)
@@ -57,7 +57,7 @@ def tokenized(rows: Sequence[Row], model: ModelSettings) -> list[Row]:
 
     tokenizer = Tokenizer(open_checkpoint(model.model, model.revision).folder)
 
-    def with_ids(row: Row) -> Row:
+    def with_ids(row: WorkloadRow) -> WorkloadRow:
         try:
             if row.messages:
                 ids = tokenizer.encode(tokenizer.render(None, row.messages, {"add_generation_prompt": True}), False)
@@ -73,7 +73,9 @@ def tokenized(rows: Sequence[Row], model: ModelSettings) -> list[Row]:
 
 
 class _Simulator:
-    def __init__(self, rows: Sequence[Row], settings: SchedulingSettings, profile: Profile, concurrency: int) -> None:
+    def __init__(
+        self, rows: Sequence[WorkloadRow], settings: SchedulingSettings, profile: Profile, concurrency: int
+    ) -> None:
         self._clock = VirtualClock()
         lengths = {row.id: row.output_tokens for row in rows if row.output_tokens < (row.max_tokens or 0)}
         runner = CostRunner(profile.costs, settings.limits(profile.limits), self._clock, [OUTPUT_PIECE], lengths)
@@ -83,7 +85,7 @@ class _Simulator:
         self._last_arrival = 0.0
         self._unsent = deque((index, row) for index, row in enumerate(rows) if not row.follows)
         self._next_turns = {row.follows: (index, row) for index, row in enumerate(rows) if row.follows}
-        self._said: dict[str, Sequence[int]] = {}  # the prompt of each request that a later turn continues
+        self._earlier_prompts: dict[str, Sequence[int]] = {}  # the prompt of each request that a later turn continues
         self._idle_since = deque([0.0] * concurrency)  # of each client with no request open
         self._outcomes: dict[str, Outcome] = {}
 
@@ -106,7 +108,7 @@ class _Simulator:
             loop.close()
 
     def _next_arrival(self) -> float:
-        """At the scheduler. The front passes on one request at a time, so the first of a burst starts alone."""
+        """When the next request reaches the scheduler. The frontend passes on one at a time, even in a burst."""
         if not self._unsent or not self._idle_since:
             return math.inf
         return round(max(self._unsent[0][1].arrival, self._idle_since[0], self._last_arrival) + self._transit, 9)
@@ -115,15 +117,15 @@ class _Simulator:
         arrival = self._last_arrival = self._next_arrival()
         index, row = self._unsent.popleft()
         sent = max(row.arrival, self._idle_since[0])
-        prompt = row.stand_in_prompt(index) if row.prompt is None or isinstance(row.prompt, str) else row.prompt
+        prompt = row.placeholder_prompt(index) if row.prompt is None or isinstance(row.prompt, str) else row.prompt
         if row.follows:
             prompt = [
-                *self._said.pop(row.follows),
+                *self._earlier_prompts.pop(row.follows),
                 *[OUTPUT_PIECE] * self._outcomes[row.follows].output_tokens,
                 *prompt,
             ]
         if row.id in self._next_turns:
-            self._said[row.id] = prompt
+            self._earlier_prompts[row.id] = prompt
         outcome = self._outcomes[row.id] = Outcome(
             id=row.id, arrival=sent, prompt_tokens=len(prompt), target_ttft_ms=row.target_ttft_ms
         )

@@ -10,18 +10,18 @@ from inflight.scheduler.settings import Limits
 from inflight.scheduler.step_time import Work
 
 
-class Timed(NamedTuple):
+class StepTimes(NamedTuple):
     model: str | None  # a simulation has none
     limits: Limits
     samples: list[Sample]
     transits: list[float]  # from arrival to first step, of the requests that found the engine idle
 
 
-def read_samples(log: Path) -> Timed:
+def read_samples(log: Path) -> StepTimes:
     settings, records = read_step_log(log)
     with at_line(log, 1):
         limits = Limits(**{each.name: int(settings[each.name]) for each in fields(Limits)})
-    read = Timed(settings.get("model"), limits, [], [])
+    read = StepTimes(settings.get("model"), limits, [], [])
     end = 0.0
     for line, record in records:
         if "step" in record:

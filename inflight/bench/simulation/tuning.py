@@ -96,7 +96,7 @@ class Tuner:
                 choices, profile = await _accepted(engine, self._choices(limits)), _fitted(log)
                 for candidate in await self._search(defaults, choices, profile):
                     self.trials.append(Trial(candidate, await self._measure(engine, candidate, None)))
-                # The first run paid for a cold engine, which would flatter every other.
+                # The first run paid for a cold engine, which would make all later ones look better.
                 self.trials[0] = Trial(defaults, await self._measure(engine, defaults, None))
         for trial in self.trials:
             trial.run.facts["simulated_goodput_per_s"] = round(_goodput(self._simulate(trial.candidate, profile)), 2)
@@ -121,7 +121,7 @@ class Tuner:
         }
 
     async def _search(self, defaults: Candidate, choices: Mapping[str, list[Any]], profile: Profile) -> list[Candidate]:
-        """Best first: vary each setting of the best candidate not yet varied. Returns the best that are unlike."""
+        """Best first: vary each setting of the best candidate not yet varied. Returns the best distinct ones."""
         end = time.monotonic() + self._seconds
         scores, varied = {defaults: self._score(defaults, profile)}, set[Candidate]()
         while len(varied) < len(scores) and time.monotonic() < end:

@@ -14,8 +14,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from inflight.bench.workloads.replay import Replay
-from inflight.bench.workloads.rows import LONGEST, Row, count, number
+from inflight.bench.workloads.replay import StepLogReplay
+from inflight.bench.workloads.rows import MAX_LENGTH, WorkloadRow, count, number
 from inflight.errors import InflightError
 from inflight.scheduler import step_log
 from inflight.settings import suggestion
@@ -30,14 +30,14 @@ AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 MOONCAKE_BLOCK = 512
 LOOKAHEAD = 1000  # rows of a trace that are read past those needed, in case some are out of order
 TRTLLM_FIELDS = {"task_id": "id", "logits": "prompt", "input_ids": "prompt"}  # its ids win over its text
-SHAREGPT_ASKERS = ("human", "user")
-SHAREGPT_SPEAKERS = (*SHAREGPT_ASKERS, "gpt", "assistant", "chatgpt", "bing", "bard", "system")
-BYTES_PER_TOKEN = 4  # ShareGPT has answers and not their lengths; an estimate asks the same of every server
+SHAREGPT_USERS = ("human", "user")
+SHAREGPT_ROLES = (*SHAREGPT_USERS, "gpt", "assistant", "chatgpt", "bing", "bard", "system")
+BYTES_PER_TOKEN = 4  # estimates a ShareGPT answer's length with no tokenizer, so every server gets the same load
 _SPACE = re.compile(r"\s*")
 logger = logging.getLogger(__name__)
 
 
-def read_workload(path: Path, requests: int | None = None, seconds: float = math.inf) -> list[Row]:
+def read_workload(path: Path, requests: int | None = None, seconds: float = math.inf) -> list[WorkloadRow]:
     """The rows by arrival, and then in the file's order.
 
     A trace may have millions, so it is read only as far as its first `requests` rows, or its first `seconds`.
@@ -53,7 +53,7 @@ def read_step_log(path: Path) -> tuple[Record, Records]:
     return _step_log(path, _lines(path))
 
 
-def _read(path: Path, requests: int | None, seconds: float) -> Iterable[Row]:
+def _read(path: Path, requests: int | None, seconds: float) -> Iterable[WorkloadRow]:
     first = next(rest := _lines(path))
     lines, opening = chain([first], rest), first[1].lstrip()[0]
     if opening not in "{[":
@@ -72,9 +72,9 @@ def _read(path: Path, requests: int | None, seconds: float) -> Iterable[Row]:
     return _rows(path, records, _ours)
 
 
-def _trace_start(rows: Iterator[Row], requests: int | None, seconds: float) -> list[Row]:
+def _trace_start(rows: Iterator[WorkloadRow], requests: int | None, seconds: float) -> list[WorkloadRow]:
     """The earliest rows. Reading ends once LOOKAHEAD more have followed them in order of time."""
-    read: list[Row] = []
+    read: list[WorkloadRow] = []
     in_order, start = 0, math.inf
     for row in rows:
         in_order = in_order + 1 if read and row.arrival >= read[-1].arrival else 1
@@ -85,7 +85,7 @@ def _trace_start(rows: Iterator[Row], requests: int | None, seconds: float) -> l
     return sorted(read, key=attrgetter("arrival"))[:requests]
 
 
-def _with_common_cap(rows: list[Row]) -> list[Row]:
+def _with_common_cap(rows: list[WorkloadRow]) -> list[WorkloadRow]:
     """Public data lacks each request's max_tokens. Using its answer's length would tell policies the future."""
     cap = max((row.output_tokens for row in rows), default=0)
     return [replace(row, max_tokens=cap, max_tokens_assumed=True) for row in rows]
@@ -108,7 +108,7 @@ def _step_log(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[Record, Rec
 
 
 def _is_half_written(text: str) -> bool:
-    """As the last line is while a server writes it, or after it was killed."""
+    """The last line may be cut short if its server is still writing, or was killed."""
     try:
         if not text.endswith("\n"):
             json.loads(text)
@@ -129,7 +129,7 @@ def at_line(path: Path, line: int) -> Iterator[None]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+    """The lines that are not blank, with their numbers."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             lines = ((line, text) for line, text in enumerate(file, 1) if text.strip())
@@ -184,7 +184,7 @@ def _listed_records(path: Path, lines: list[tuple[int, str]]) -> Iterator[tuple[
         raise InflightError(f"{path}, line {line_at(rest)}: nothing may follow the list's end.")
 
 
-def _rows(path: Path, records: Records, convert: Callable[[Record, str], Row]) -> Iterator[Row]:
+def _rows(path: Path, records: Records, convert: Callable[[Record, str], WorkloadRow]) -> Iterator[WorkloadRow]:
     """`convert` is given a record, and the id for a row that has none."""
     ids: set[str] = set()
     for line, record in records:
@@ -196,13 +196,13 @@ def _rows(path: Path, records: Records, convert: Callable[[Record, str], Row]) -
         yield row
 
 
-def _ours(record: Record, id: str) -> Row:
+def _ours(record: Record, id: str) -> WorkloadRow:
     if record.get("arrival", 0) is None:
         raise ValueError("arrival is null: give a time, or leave the field out for 0")
     record = {name: value for name, value in record.items() if value is not None}
     record |= {ours: record.pop(theirs) for theirs, ours in TRTLLM_FIELDS.items() if theirs in record}
     for name in record.keys() - FIELDS:
-        # Other fields may ride along, but a misspelt one must not fall back on its default.
+        # Unknown fields are allowed, but a misspelt one must not fall back on its default.
         if hint := suggestion(name.lower(), set(FIELDS) - record.keys()):
             raise ValueError(f"there is no field {name!r}.{hint}")
     prompt, messages = record.get("prompt"), record.get("messages")
@@ -219,7 +219,7 @@ def _ours(record: Record, id: str) -> Row:
     if not isinstance(record.get("whole", False), bool):
         raise ValueError(f"whole must be true or false, not {record['whole']!r:.40}")
     max_tokens = count(record, "max_tokens") if "max_tokens" in record else None
-    return Row(
+    return WorkloadRow(
         id=str(record.get("id", id)),
         arrival=number(record, "arrival", 0.0),
         prompt_tokens=count(record, "prompt_tokens", 0, minimum=1),
@@ -227,7 +227,7 @@ def _ours(record: Record, id: str) -> Row:
         max_tokens=max_tokens,
         prompt=prompt,
         messages=messages,
-        priority=count(record, "priority", 0, minimum=-LONGEST),
+        priority=count(record, "priority", 0, minimum=-MAX_LENGTH),
         tenant=str(record.get("tenant", record.get("user", ""))),
         cache_salt=str(record.get("cache_salt", "")),
         target_ttft_ms=number(record, "target_ttft_ms") if "target_ttft_ms" in record else None,
@@ -235,42 +235,42 @@ def _ours(record: Record, id: str) -> Row:
     )
 
 
-def _sharegpt(path: Path, records: Records) -> list[Row]:
+def _sharegpt(path: Path, records: Records) -> list[WorkloadRow]:
     """Each question that has an answer is a turn. A system message goes before the first."""
     rows, unanswered = [], []
     for place, (line, record) in enumerate(records, 1):
         with at_line(path, line):
             said = [(str(message["from"]).strip().lower(), message["value"]) for message in record["conversations"]]
             for speaker, text in said:
-                if speaker not in SHAREGPT_SPEAKERS:
-                    raise ValueError(f"from must be one of {', '.join(SHAREGPT_SPEAKERS)}, not {speaker!r:.40}")
+                if speaker not in SHAREGPT_ROLES:
+                    raise ValueError(f"from must be one of {', '.join(SHAREGPT_ROLES)}, not {speaker!r:.40}")
                 if not isinstance(text, str):
                     raise ValueError("a message's value must be text")
         opening = "".join(text + "\n\n" for speaker, text in said if speaker == "system")
         exchanges = [
             (question, answer)
             for (asker, question), (answerer, answer) in pairwise(each for each in said if each[0] != "system")
-            if asker in SHAREGPT_ASKERS and answerer not in SHAREGPT_ASKERS and question and answer
+            if asker in SHAREGPT_USERS and answerer not in SHAREGPT_USERS and question and answer
         ]
         if not exchanges:
             unanswered.append(line)
         for turn, (question, answer) in enumerate(exchanges, 1):
             length = -(-len(answer.encode(errors="replace")) // BYTES_PER_TOKEN)
             follows, prompt = (f"{place}.{turn - 1}", question) if turn > 1 else (None, opening + question)
-            rows.append(Row(id=f"{place}.{turn}", prompt=prompt, output_tokens=length, follows=follows))
+            rows.append(WorkloadRow(id=f"{place}.{turn}", prompt=prompt, output_tokens=length, follows=follows))
     if unanswered:
         message = "%s: %d conversations have no question with an answer, and are left out. The first is on line %d."
         logger.warning(message, path, len(unanswered), unanswered[0])
     return rows
 
 
-def _mooncake(record: Record, id: str) -> Row:
+def _mooncake(record: Record, id: str) -> WorkloadRow:
     length = count(record, "input_length", minimum=1)
     names = [count({"hash_ids": each}, "hash_ids") + 1 for each in record.get("hash_ids", ())]
     starts = range(0, length, MOONCAKE_BLOCK)
     if names and len(names) != len(starts):
         raise ValueError(f"{length} tokens need {len(starts)} hash_ids, one for each {MOONCAKE_BLOCK}")
-    return Row(
+    return WorkloadRow(
         id=id,
         arrival=number(record, "timestamp") / 1000,
         prompt_tokens=length,
@@ -299,20 +299,20 @@ def _azure_records(path: Path, first_line: int, lines: Iterator[tuple[int, str]]
             yield line, dict(zip(names, cells, strict=False))
 
 
-def _azure_row(record: Record, id: str) -> Row:
+def _azure_row(record: Record, id: str) -> WorkloadRow:
     time, prompt, output = AZURE_COLUMNS
     try:
         moment = datetime.fromisoformat(record[time])
     except ValueError:
         raise ValueError(f"the time must be like 2023-11-16 18:15:46.68, not {record[time]!r:.40}") from None
     arrival = (moment - datetime(2020, 1, 1, tzinfo=moment.tzinfo and UTC)).total_seconds()
-    return Row(
+    return WorkloadRow(
         id=id, arrival=arrival, prompt_tokens=count(record, prompt, minimum=1), output_tokens=count(record, output)
     )
 
 
-def _replay(path: Path, records: Records) -> list[Row]:
-    replay = Replay()
+def _replay(path: Path, records: Records) -> list[WorkloadRow]:
+    replay = StepLogReplay()
     for line, record in records:
         with at_line(path, line):
             replay.read(record)

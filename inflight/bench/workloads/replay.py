@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from inflight.bench.workloads.rows import OUTPUT_PIECE, Row, count, number
+from inflight.bench.workloads.rows import OUTPUT_PIECE, WorkloadRow, count, number
 
 
-class Replay:
-    """The log holds no tokens. Shared prefixes come from whose blocks each request found in the cache."""
+class StepLogReplay:
+    """The log holds no tokens. Shared prefixes are rebuilt from the cache hits that it records."""
 
     def __init__(self) -> None:
-        self._rows: dict[str, Row] = {}
+        self._rows: dict[str, WorkloadRow] = {}
         self._started: set[str] = set()
         self._generated: Counter[str] = Counter()
         self._lengths: dict[str, int] = {}
@@ -26,7 +26,7 @@ class Replay:
         for event in line.get("finished", ()):
             self._lengths[event["id"]] = count(event, "output_tokens")
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[WorkloadRow]:
         """A request that was aborted, or outlived the log, ends where it had got to."""
         lengths = {id: steps + 1 for id, steps in self._generated.items()} | self._lengths
         return [
@@ -37,7 +37,7 @@ class Replay:
         if event["id"] in self._rows:
             raise ValueError(f"the id {event['id']!r} is used twice")
         length, max_tokens = count(event, "prompt_tokens"), count(event, "max_tokens")
-        self._rows[event["id"]] = Row(
+        self._rows[event["id"]] = WorkloadRow(
             id=event["id"],
             arrival=max(0.0, float(event["arrival"])),
             prompt_tokens=length,

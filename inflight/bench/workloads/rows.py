@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-LONGEST = 1 << 24  # tokens in a prompt or an output
+MAX_LENGTH = 1 << 24  # tokens in a prompt or an output
 OUTPUT_PIECE = 0  # stands for tokens that the model generated
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Row:
+class WorkloadRow:
     id: str
     arrival: float = 0.0  # seconds
     prompt_tokens: int = 0  # 0 if only a tokenizer can tell
-    output_tokens: int  # how many it comes to; policies never see this
-    max_tokens: int | None = None  # how many it asks for, if that is more
+    output_tokens: int  # the answer's true length, which policies never see
+    max_tokens: int | None = None  # what the request asks for, if that is more
     max_tokens_assumed: bool = False  # the file does not say, so all its rows share one cap
     prompt: str | Sequence[int] | None = None
     messages: Sequence[Mapping[str, Any]] | None = None
-    # The prompt's make-up where its tokens are unknown, as (name, length). Equal names stand for equal tokens.
+    # A prompt whose tokens are unknown, as (name, length) segments. Segments of one name hold the same tokens.
     pieces: Sequence[tuple[int, int]] = ()
     priority: int = 0
     tenant: str = ""
@@ -30,8 +30,8 @@ class Row:
     # The id of the turn before. This row is sent when that ends, with that one's prompt and answer before its own.
     follows: str | None = None
 
-    def stand_in_prompt(self, index: int) -> "array[int]":
-        """Token ids for simulation, which share what the pieces share. `index` tells the row from all others."""
+    def placeholder_prompt(self, index: int) -> "array[int]":
+        """Token ids for simulation: equal pieces give equal tokens. `index` must be unique to the row."""
         tokens = array("i")
         for name, length in self.pieces or [(-1 - index, self.prompt_tokens)]:
             tokens += array("i", [name]) * length
@@ -56,6 +56,6 @@ def number(record: Mapping[str, Any], name: str, default: float | None = None, m
 
 def count(record: Mapping[str, Any], name: str, default: int | None = None, minimum: int = 0) -> int:
     value = number(record, name, default, minimum)
-    if value != int(value) or value > LONGEST:
-        raise ValueError(f"{name} must be a whole number up to {LONGEST}, not {record[name]!r:.40}")
+    if value != int(value) or value > MAX_LENGTH:
+        raise ValueError(f"{name} must be a whole number up to {MAX_LENGTH}, not {record[name]!r:.40}")
     return int(value)

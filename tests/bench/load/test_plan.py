@@ -6,7 +6,7 @@ from inflight import InflightError
 from inflight.bench.load.plan import plan_loads
 from inflight.bench.load.prompts import WORDS, Prompts
 from inflight.bench.load.settings import LoadSettings
-from inflight.bench.workloads.rows import Row
+from inflight.bench.workloads.rows import WorkloadRow
 from inflight.models.checkpoint import open_checkpoint
 from tests.support import MODEL
 
@@ -74,10 +74,10 @@ def test_each_word_is_one_token(model):
 def test_prompts_share_their_prefix_within_a_run_and_nothing_across_runs():
     rows = plan(requests=3, shared_prefix_tokens=20, prefixes=2, input_tokens=10)[0].rows
     run, later = Prompts(), Prompts()
-    first, second, third = map(run.made_up_ids, rows)
+    first, second, third = map(run.synthetic_ids, rows)
     assert first[:20] == third[:20] != second[:20] and first[20:] != third[20:]
-    assert first[:4] != later.made_up_ids(rows[0])[:4]
-    own = Row(id="A", prompt=list(range(10)), output_tokens=1)
+    assert first[:4] != later.synthetic_ids(rows[0])[:4]
+    own = WorkloadRow(id="A", prompt=list(range(10)), output_tokens=1)
     assert run.marked(own)[4:] == own.prompt[4:] and run.marked(own)[:4] != later.marked(own)[:4]
 
 

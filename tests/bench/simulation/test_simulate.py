@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from inflight.bench.simulation import simulator as simulation
-from inflight.bench.workloads.rows import Row
+from inflight.bench.workloads.rows import WorkloadRow
 from inflight.cli.main import app
 from inflight.engine.cost_model import CostSettings
 from inflight.scheduler.settings import SchedulingSettings
@@ -48,7 +48,7 @@ def test_max_tokens_hides_from_policies_how_long_a_traces_answers_are(tmp_path):
 def test_a_conversations_next_turn_follows_its_answer_and_none_vanishes_after_a_refusal():
     lengths = {"A": 30, "B": 4, "C": 99, "D": 4}
     rows = [
-        Row(id=id, prompt_tokens=lengths[id], output_tokens=3, follows=before)
+        WorkloadRow(id=id, prompt_tokens=lengths[id], output_tokens=3, follows=before)
         for id, before in zip("ABCD", [None, *"ABC"], strict=True)
     ]
     run = simulation.simulate(rows, SchedulingSettings(max_seq_len=64), CostSettings(step_time=1).cost_profile())

@@ -37,7 +37,7 @@ def test_an_azure_trace_counts_from_its_first_request(tmp_path, text):
 def test_equal_mooncake_ids_are_a_shared_prefix(tmp_path):
     lines = [{"timestamp": 1500 * n, "input_length": 600, "output_length": 2, "hash_ids": [0, n + 1]} for n in (0, 1)]
     rows = read(tmp_path, "\n".join(map(json.dumps, lines)))
-    first, second = (row.stand_in_prompt(index) for index, row in enumerate(rows))
+    first, second = (row.placeholder_prompt(index) for index, row in enumerate(rows))
     assert [a == b for a, b in zip(first, second, strict=True)] == [True] * 512 + [False] * 88
     assert rows[1].arrival == 1.5
 
