@@ -12,3 +12,11 @@ class RequestError(InflightError, ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+class EngineError(InflightError):
+    """The engine could not finish a request, through no fault of the request."""
+
+
+class ModelError(EngineError):
+    """The model's arithmetic broke down on this input, and would again."""

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 from inflight.errors import RequestError
 
@@ -38,22 +38,30 @@ _KINDS: dict[str, tuple[type, str]] = {
 }
 
 
+class _UnsetFloat(float):
+    """The value of a field that the caller left out. It is neutral, and gives way to the model's own default."""
+
+
+class _UnsetInt(int):
+    """Likewise."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SamplingParams:
     max_tokens: int | None = None  # None: up to the context
     min_tokens: int = 0
     n: int = 1
-    temperature: float = 1.0  # 0: greedy
-    top_k: int = 0  # 0 or -1: off
-    top_p: float = 1.0
-    min_p: float = 0.0
+    temperature: float = _UnsetFloat(1.0)  # 0: greedy
+    top_k: int = _UnsetInt(0)  # 0 or -1: off
+    top_p: float = _UnsetFloat(1.0)
+    min_p: float = _UnsetFloat(0.0)
     seed: int | None = None
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    repetition_penalty: float = _UnsetFloat(1.0)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report beside each chosen token
     prompt_logprobs: int | None = None  # the same, for the prompt's tokens
@@ -82,6 +90,11 @@ class SamplingParams:
         if not all(isinstance(stop, str) for stop in stops):
             raise RequestError("stop must be a string or a list of strings.", "stop")
         object.__setattr__(self, "stop", tuple(stop for stop in stops if stop))
+
+    def over(self, defaults: Mapping[str, Any]) -> Self:
+        """With a model's `defaults` in the fields that were left out."""
+        unset = [name for name in defaults if isinstance(getattr(self, name), _UnsetFloat | _UnsetInt)]
+        return replace(self, **{name: defaults[name] for name in unset}) if unset else self
 
 
 def check_number(name: str, value: Any, kind: type, least: float, greatest: float) -> None:

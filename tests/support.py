@@ -59,3 +59,9 @@ def make_batch(spans, block_tables, block_size):
         block_tables=block_tables,
         output_rows=ints(range(len(positions))),
     )
+
+
+def chain_of_references(length):
+    """A schema whose compiling recurses `length` deep."""
+    links = {f"d{at}": {"$ref": f"#/$defs/d{at + 1}"} for at in range(length)}
+    return {"$defs": links | {f"d{length}": {"const": 1}}, "$ref": "#/$defs/d0"}

@@ -11,7 +11,6 @@ from inflight.check.subject import Rows, Subject
 from inflight.engine.loop import Loop
 from inflight.engine.model_runner import ModelRunner
 from inflight.engine.selftest import kernel_errors
-from inflight.errors import InflightError
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request, Update
 from inflight.scheduler.settings import SchedulingSettings
@@ -89,7 +88,7 @@ def _requests(count: int) -> list[Request]:
 def checked_step(loop: Loop) -> list[Update]:
     updates = loop.step()
     if error := next((update.error for update in updates if update.error), None):
-        raise InflightError(error)
+        raise error
     return updates
 
 

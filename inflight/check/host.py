@@ -51,7 +51,7 @@ class NoGpu(Cuda):
 class StubModel:
     """Stands for both a model and its kernels."""
 
-    capturable, compiles = True, False
+    capturable, compiles, options = True, False, "nothing"
 
     def __init__(self) -> None:
         config = load_config(ModelSettings(model="llama-3.1-8b", random_weights=True))

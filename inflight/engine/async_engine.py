@@ -1,19 +1,22 @@
 """The engine for servers: the loop runs in its own process, and text is handled here."""
 
 import asyncio
+import math
+import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from inflight.engine.choice import Choice
 from inflight.engine.encoder_front import Embedding, EncoderFront, Overflow, Ranked
 from inflight.engine.front import Front, Prompt, RequestOptions
-from inflight.engine.outputs import Output, join_into
-from inflight.engine.process import EngineError, EngineProcess, Peer, error_of
+from inflight.engine.outputs import Output, answer_bytes, join_into
+from inflight.engine.process import EngineProcess, Peer
 from inflight.engine.settings import EngineSettings
-from inflight.errors import InflightError
+from inflight.errors import EngineError, InflightError, RequestError
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Update
 from inflight.scheduler.stats import Stats
@@ -23,23 +26,34 @@ T = TypeVar("T")
 # their own, so that they never hold up the others.
 SHORT_INPUT, LONG_INPUT = 2 << 10, 64 << 10
 FAILED_STEPS_TOLERATED = 2  # in a row
+ANSWER_TOO_LARGE = "The answer passes the limit of {} bytes (--max-answer-bytes): ask for less, or read it as a stream."
 
 
 class Generation:
     """The sequences of one call. News that the reader has not yet taken is joined, so it takes little room."""
 
-    def __init__(self, choices: Sequence[Choice], end: Callable[[Choice], None]) -> None:
+    def __init__(self, choices: Sequence[Choice], end: Callable[[Choice], None], most_bytes: float) -> None:
         self.choices = choices
         self._end = end
         self._unfinished = len(choices)
         self._unread: dict[int, Output] = {}
         self._begun: set[int] = set()
         self._error: InflightError | None = None
+        self._most_bytes, self._backlog = most_bytes, 0  # of the answer that is held here
+        self._token_bytes = answer_bytes(1, choices[0].request.params.logprobs) if choices else 0
         self._event_loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
 
     async def read(self, whole: bool = False) -> list[Output]:
         """Wait for news, or for `whole` answers: at most one Output a choice. Empty once all have finished."""
+        ready = await self.peek(whole)
+        for each in ready:
+            del self._unread[each.index]
+            self._begun.add(each.index)
+            self._backlog -= 0 if whole else len(each.token_ids) * self._token_bytes
+        return ready
+
+    async def peek(self, whole: bool = False) -> list[Output]:
         while not (ready := [each for each in self._unread.values() if each.finish_reason or not whole]):
             if self._error:
                 raise self._error
@@ -47,9 +61,6 @@ class Generation:
                 return []
             self._waiter = self._event_loop.create_future()
             await self._waiter
-        for each in ready:
-            del self._unread[each.index]
-            self._begun.add(each.index)
         return ready
 
     def restart(self, choice: Choice) -> bool:
@@ -69,6 +80,11 @@ class Generation:
             self._wake()
 
     def deliver(self, news: Output) -> None:
+        self._backlog += len(news.token_ids) * self._token_bytes
+        if self._backlog > self._most_bytes:
+            self._unread.clear()
+            self.abort(RequestError(ANSWER_TOO_LARGE.format(self._most_bytes), "max_tokens", "limit_exceeded"))
+            return
         join_into(self._unread, news)
         if news.finish_reason:
             self._unfinished -= 1
@@ -83,6 +99,7 @@ class AsyncEngine:
     """Use it in `async with`. Its process starts loading the model as soon as it is constructed."""
 
     front: Front  # once started
+    description: str  # once started: the device and the precision
 
     def __init__(self, model: str | EngineSettings | None = None, **settings: Any) -> None:
         self.settings = EngineSettings.given(model, settings)
@@ -105,7 +122,7 @@ class AsyncEngine:
             self.front = await asyncio.to_thread(Front, self.settings)
             vocabulary = self.front.vocabulary()
             self.front.limits = await self._process.connect()
-            await self._process.ask("learn", vocabulary)
+            self.description = await self._process.ask("learn", vocabulary)
         except BaseException:
             await self.close()
             raise
@@ -124,8 +141,8 @@ class AsyncEngine:
     ) -> AsyncIterator[Output]:
         """What is new of each choice, as it comes. Closing or cancelling the iterator aborts the request."""
         tokens = await self.off_loop(len(prompt), lambda: self.front.encode(prompt))
-        choices = self.front.choices([tokens], params or self.front.default_params(), options or RequestOptions())
-        await self.compile(choices)
+        options = replace(options or RequestOptions(), call=secrets.token_hex(8))
+        choices = self.front.choices([tokens], params or SamplingParams(), options)
         async with aclosing(self._run(choices)) as outputs:
             async for news in outputs:
                 yield news
@@ -158,16 +175,10 @@ class AsyncEngine:
         threads = self._threads if size <= LONG_INPUT else self._long_threads
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
-    async def compile(self, choices: Sequence[Choice]) -> None:
-        """Compile their grammar beside the loop, before `submit`. Raises a RequestError for a faulty one."""
-        if choices and (grammar := choices[0].request.grammar) is not None:
-            await self._process.ask("compile", grammar)
-
-    def submit(self, choices: Sequence[Choice]) -> Generation:
+    def submit(self, choices: Sequence[Choice], most_bytes: float = math.inf) -> Generation:
         """Queue what `front.choices` made. The caller reads the result to its end, or aborts it."""
-        if self.failure:
-            raise EngineError(str(self.failure))
-        generation = Generation(choices, self._abort)
+        self._process.check_health()
+        generation = Generation(choices, self._abort, most_bytes)
         self._open |= {choice.request.id: (choice, generation) for choice in choices}
         self._process.tell("add", [choice.request for choice in choices], time.monotonic())
         if len(self._open) == len(choices):  # the loop is idle, and waits for nothing else
@@ -199,8 +210,7 @@ class AsyncEngine:
         return self._process.failure
 
     def check_health(self) -> None:
-        if self.failure:
-            raise EngineError(str(self.failure))
+        self._process.check_health()
         if self.stats.failed_steps > FAILED_STEPS_TOLERATED:
             raise EngineError(f"The last {self.stats.failed_steps} steps failed. The server's log says why.")
 
@@ -215,13 +225,13 @@ class AsyncEngine:
                 continue
             choice, generation = found
             if update.error:
-                generation.abort(error_of(update.error, stats))
+                generation.abort(update.error)
                 continue
             if choice.stopped and not update.finish_reason:
                 continue
             generation.deliver(choice.absorb(update))
             if update.finish_reason:
-                del self._open[update.id]
+                self._open.pop(update.id, None)
             elif choice.stopped:
                 self._process.tell("end", update.id, "stop")
         stepped, self.stats = stats.steps != self.stats.steps, stats

@@ -23,7 +23,7 @@ class ParallelSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class LoopSettings(SchedulingSettings, ParallelSettings, ModelSettings, CostSettings):
-    pass
+    step_timeout: float = setting(300.0, "Seconds after which a server gives up on a step, and exits.", minimum=2)
 
 
 def build_loop(

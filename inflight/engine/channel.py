@@ -1,6 +1,7 @@
-"""The messages between an engine's front and its process: pickles, each behind its length."""
+"""The messages between processes: pickles, each behind its length."""
 
 import pickle
+import socket
 import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -33,3 +34,10 @@ class Unpacker:
             body = buffer[_LENGTH.size : end]
             del buffer[:end]
             yield pickle.loads(body)
+
+
+def messages_from(channel: socket.socket) -> Iterator[Any]:
+    """Waits for each, until the other end closes."""
+    unpacker = Unpacker()
+    while data := channel.recv(1 << 18):
+        yield from unpacker.feed(data)

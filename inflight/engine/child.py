@@ -1,6 +1,7 @@
 """A process that never outlives its parent. A fresh interpreter runs it, so the user's script is not imported again."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -26,6 +27,13 @@ def spawn(module: str) -> "tuple[subprocess.Popen[bytes], socket.socket]":
 
 def join_parent() -> socket.socket:
     threading.Thread(target=_leave_with_parent, daemon=True).start()
+    return parent_socket()
+
+
+def parent_socket() -> socket.socket:
+    """For a child that leaves when this closes."""
+    # systemd sends SIGTERM to every process of a service. The front drains first, and needs its children for that.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return socket.socket(fileno=int(sys.argv[1]))
 
 

@@ -129,5 +129,5 @@ def calibrate(runner: Runner, vocab_size: int) -> list[Sample]:
             loop.add(Request(id=str(index), prompt=prompt, max_tokens=output, params=params))
         while loop.has_work:
             if error := next((update.error for update in loop.step() if update.error), None):
-                raise InflightError(error)
+                raise error
     return recorder.samples[1:]  # the first pays for cold caches

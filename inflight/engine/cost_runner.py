@@ -44,6 +44,7 @@ class CostRunner:
     """The token at position p is `filler[p % len(filler)]`. A request in `lengths` stops after that many tokens."""
 
     depth = 1
+    description = "a cost model"
 
     def __init__(
         self,

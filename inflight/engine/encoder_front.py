@@ -2,9 +2,10 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from numbers import Integral
 from typing import Literal, NamedTuple, get_args
 
@@ -16,7 +17,6 @@ from inflight.models.head import Head
 from inflight.params import check_number
 
 Overflow = Literal["refuse", "truncate", "split"]  # what becomes of an input that is longer than the window
-GLANCE = 16  # characters for each token of the window: so much of a text nearly always overflows it
 
 
 class Embedding(NamedTuple):
@@ -63,15 +63,26 @@ class Encoding:
 
 
 class EncoderFront:
-    """Prepares one call. Every input is checked before any runs. `window` narrows the model's own."""
+    """Prepares one call. Every input is checked before any runs. `window` narrows the model's own.
+
+    `check_size` hears the windows and tokens so far, as they grow, and may raise.
+    """
 
     def __init__(
-        self, front: Front, overflow: Overflow, options: RequestOptions | None = None, window: int | None = None
+        self,
+        front: Front,
+        overflow: Overflow,
+        options: RequestOptions | None = None,
+        window: int | None = None,
+        check_size: Callable[[int, int], None] = lambda windows, tokens: None,
     ) -> None:
         if overflow not in get_args(Overflow):
             raise RequestError(f"overflow must be refuse, truncate or split, not {overflow!r:.40}.", "overflow")
         self._front, self._overflow, self._options = front, overflow, options or RequestOptions()
         self._window = min(window or front.limits.max_seq_len, front.limits.max_seq_len)
+        self._check_size = check_size
+        self._windows: list[Window] = []
+        self._token_count = 0
 
     def embed(self, inputs: Prompt | Sequence[Prompt], dimensions: int | None) -> Encoding:
         self._front.require("embed")
@@ -79,14 +90,14 @@ class EncoderFront:
             check_number("dimensions", dimensions, Integral, 1, self._front.config.width)
         opening, _, closing, _ = self._frame
         room = self._room(opening + closing)
-        windows = []
         for index, given in enumerate(listed(inputs)):
             if is_empty(given):
                 raise RequestError(f"Input {index} is empty.", "input")
-            tokens = self._tokens(given) if isinstance(given, str) else self._unframed(given, index)
+            tokens = self._tokens(given) if isinstance(given, str) else iter(self._unframed(given, index))
             parts = self._parts(tokens, room, f"input {index}", "input")
-            windows += [Window(index, number, opening + part + closing) for number, part in enumerate(parts)]
-        return self._encoding(windows, dimensions)
+            for number, part in enumerate(parts):
+                self._add(Window(index, number, opening + part + closing))
+        return self._encoding(dimensions)
 
     def rerank(self, query: str, documents: Sequence[str], top_n: int | None) -> Encoding:
         self._front.require("rerank")
@@ -97,20 +108,19 @@ class EncoderFront:
         if not query:
             raise RequestError("The query is empty.", "query")
         opening, between, closing, typed = self._frame
-        room, asked = self._room(opening + between + closing), self._tokens(query)
-        windows = []
+        room, asked = self._room(opening + between + closing), list(islice(self._tokens(query), 2 * self._window))
         for index, document in enumerate(documents):
-            tokens, kept = self._tokens(document), len(asked)
+            rest = self._tokens(document)
+            tokens, kept = list(islice(rest, 2 * self._window)), len(asked)
             if self._overflow == "truncate":  # the longer text loses tokens first, as in transformers
                 kept = min(kept, max(room - len(tokens), (room + (kept > len(tokens))) // 2))
             elif self._overflow == "split" and kept > max(room - len(tokens), room // 2):
                 raise RequestError("The query takes over half of the window, and is never split: shorten it.", "query")
-            parts = self._parts(tokens, room - kept, f"the query with document {index}", "documents")
+            parts = self._parts(chain(tokens, rest), room - kept, f"the query with document {index}", "documents")
             first = opening + asked[:kept] + between
-            windows += [
-                Window(index, number, first + part + closing, typed * len(first)) for number, part in enumerate(parts)
-            ]
-        return self._encoding(windows, top_n)
+            for number, part in enumerate(parts):
+                self._add(Window(index, number, first + part + closing, typed * len(first)))
+        return self._encoding(top_n)
 
     @property
     def _head(self) -> Head:
@@ -130,15 +140,10 @@ class EncoderFront:
             raise RequestError(f"A window of {self._window} tokens has no room for text beside its special tokens.")
         return room
 
-    def _tokens(self, text: str) -> list[int]:
-        """Unless it is to be split, a huge text is read only until it has overflowed for certain."""
-        text = text.lower() if self._head.lower_case else text
-        enough = self._window + 128  # the cut may change the tokens of the last word
-        if self._overflow != "split" and len(text) > GLANCE * enough:
-            tokens = self._front.tokenizer.encode(text[: GLANCE * enough], special_tokens=False)
-            if len(tokens) > enough:
-                return tokens
-        return self._front.tokenizer.encode(text, special_tokens=False)
+    def _tokens(self, text: str) -> Iterator[int]:
+        """Lazily, so that unless it is to be split, a huge text is read only until it has overflowed."""
+        slices = self._front.tokenizer.encode_in_slices(text.lower() if self._head.lower_case else text)
+        return chain.from_iterable(slices)
 
     def _unframed(self, given: Sequence[int], index: int) -> list[int]:
         """The special tokens tell this model's ids from another tokenizer's, which would give a meaningless vector."""
@@ -153,19 +158,25 @@ class EncoderFront:
             )
         return inner
 
-    def _parts(self, tokens: list[int], room: int, what: str, param: str) -> list[list[int]]:
-        if len(tokens) <= room or self._overflow == "truncate":
-            return [tokens[:room]]
-        if self._overflow == "split":
-            return [tokens[start : start + room] for start in range(0, len(tokens), room)]
-        raise RequestError(
-            f"This model's maximum context length is {self._window} tokens, and {what} has at least "
-            f"{self._window - room + len(tokens)}. Shorten it, or set overflow to 'truncate' or 'split'.",
-            param,
-            "context_length_exceeded",
-        )
+    def _parts(self, tokens: Iterator[int], room: int, what: str, param: str) -> Iterator[list[int]]:
+        part = list(islice(tokens, max(room, 0)))
+        if self._overflow == "refuse" and (excess := len(list(islice(tokens, 16 * self._window))) - min(room, 0)):
+            raise RequestError(
+                f"This model's maximum context length is {self._window} tokens, and {what} has at least "
+                f"{self._window + excess}. Shorten it, or set overflow to 'truncate' or 'split'.",
+                param,
+                "context_length_exceeded",
+            )
+        yield part
+        while self._overflow == "split" and (part := list(islice(tokens, room))):
+            yield part
 
-    def _encoding(self, windows: list[Window], most: int | None) -> Encoding:
-        whole = self._front.whole
+    def _add(self, window: Window) -> None:
+        self._windows.append(window)
+        self._token_count += len(window.tokens)
+        self._check_size(len(self._windows), self._token_count)
+
+    def _encoding(self, most: int | None) -> Encoding:
+        whole, windows = self._front.whole, self._windows
         choices = [whole(index, each.tokens, each.pair_start, self._options) for index, each in enumerate(windows)]
         return Encoding(windows, choices, self._head, most)

@@ -25,7 +25,7 @@ class EncoderRunner:
     def __init__(self, model: Encoder, scheduling: SchedulingSettings, device: Device | None = None) -> None:
         self.model = model
         self.device = device or open_device(model.kernels)
-        self.depth = self.device.depth
+        self.depth, self.description = self.device.depth, str(model.kernels.options)
         self.limits = self.ceiling = limits = self._size(scheduling)
         self._launched: tuple[Tensor, Action] | None = None
         self._sampled: tuple[Tensor, Action] | None = None
@@ -96,4 +96,6 @@ class EncoderRunner:
         assert self._sampled is not None
         (vectors, wait), self._sampled = self._sampled, None
         wait()
-        return StepResult((), vectors={entry: array("f", row.tobytes()) for entry, row in enumerate(vectors.numpy())})
+        rows = vectors.numpy()
+        not_finite = np.flatnonzero(~np.isfinite(rows).all(axis=1)).tolist()
+        return StepResult((), vectors=dict(enumerate(array("f", row.tobytes()) for row in rows)), not_finite=not_finite)

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from inflight.engine.choice import Choice, Stops
-from inflight.engine.grammar import Vocabulary, grammar_of
+from inflight.engine.grammars.fork_server import Vocabulary
+from inflight.engine.grammars.rules import grammar_of
 from inflight.engine.settings import EngineSettings
 from inflight.engine.tokenizer import TOKENIZER_FILES, Tokenizer
 from inflight.errors import InflightError, RequestError
@@ -37,6 +38,7 @@ class RequestOptions:
 
     priority: int = 0
     tenant: str = ""
+    call: str = ""
     cache_salt: str = ""
     target_ttft_ms: float | None = None
     tags: dict[str, str] = field(default_factory=dict)
@@ -119,6 +121,8 @@ class Front:
         if isinstance(prompt, str):
             if (least := len(prompt) // self.tokenizer.longest_token) > self.limits.max_seq_len:
                 raise self._too_long(f"at least {least}")
+            if self.tokenizer.surely_longer(prompt, 2 * self.limits.max_seq_len):  # a near miss is told its length
+                raise self._too_long(f"over {2 * self.limits.max_seq_len}")
             prompt = self.tokenizer.encode(prompt, special_tokens) if prompt else []
         if is_empty(prompt):
             raise RequestError("The prompt is empty.", "prompt")
@@ -176,6 +180,7 @@ class Front:
         """`params` checked against the vocabulary, in the plainest form that means the same."""
         self.checked_tokens(list(params.logit_bias), "logit_bias")
         stop_tokens = self.checked_tokens(params.stop_token_ids, "stop_token_ids")
+        params = params.over(self.sampling_defaults)
         top_k = params.top_k if 0 < params.top_k < self.config.vocab_size else 0
         if params.top_p == 0:
             return replace(params, stop_token_ids=stop_tokens, top_k=1, top_p=1.0)

@@ -1,9 +1,11 @@
 """The engine for scripts: the loop runs in the caller's thread."""
 
 import gc
+import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self
 
@@ -11,11 +13,10 @@ from inflight.engine.build import build_loop
 from inflight.engine.choice import Choice
 from inflight.engine.encoder_front import Embedding, EncoderFront, Overflow, Ranked
 from inflight.engine.front import Front, Messages, Prompt, RequestOptions, listed
-from inflight.engine.grammar import Grammars
+from inflight.engine.grammars.pool import GrammarPool
 from inflight.engine.interrupts import uninterrupted
 from inflight.engine.loop import Loop
 from inflight.engine.outputs import Output, join_into
-from inflight.engine.process import error_of
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError, RequestError
 from inflight.params import SamplingParams
@@ -31,16 +32,18 @@ class LLM:
     def __init__(self, model: str | EngineSettings | None = None, **settings: Any) -> None:
         self.settings = EngineSettings.given(model, settings)
         self.front = Front(self.settings)
-        self._grammars = Grammars()
+        self._grammars = GrammarPool(self.front.vocabulary)
         self._turn = threading.RLock()
         self._open: dict[str, tuple[Choice, Unread]] = {}  # by sequence, each with its call's unread news
         self._loop: Loop | None = build_loop(self.settings.for_loop(), self._grammars)
+        self._closed_because = "This LLM has been closed: make a new one."
         self.front.limits = self.loop.limits
+        _instances.add(self)
 
     @property
     def loop(self) -> Loop:
         if self._loop is None:
-            raise InflightError("This LLM has been closed: make a new one.")
+            raise InflightError(self._closed_because)
         return self._loop
 
     @loop.setter
@@ -116,6 +119,7 @@ class LLM:
                 self._loop.close()
             self._loop = None
             self._open.clear()
+            self._grammars.close()
         gc.collect()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()  # or other processes, such as an AsyncEngine's, would find the GPU still full
@@ -128,7 +132,7 @@ class LLM:
 
     def _choices(self, prompts: Sequence[Prompt], params: Params) -> list[Choice]:
         """Every prompt is checked before any runs."""
-        each = params if isinstance(params, Sequence) else [params or self.front.default_params()] * len(prompts)
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if not all(isinstance(own, SamplingParams) for own in each):
             raise RequestError(f"params must be a SamplingParams, or a list of them, not {params!r:.40}.")
         if len(each) != len(prompts):
@@ -144,13 +148,29 @@ class LLM:
         return choices
 
     def _add(self, choices: Sequence[Choice], unread: Unread) -> None:
-        with self._turn, uninterrupted():
-            for choice in choices:
-                if choice.request.grammar is not None and self._grammars.vocabulary is None:
-                    self._grammars.vocabulary = self.front.vocabulary()
-                self.loop.add(choice.request)
-                self._open[choice.request.id] = choice, unread
-                self._grammars.add(choice.request)
+        with self._turn:
+            with uninterrupted():
+                for choice in choices:
+                    self.loop.add(choice.request)
+                    self._open[choice.request.id] = choice, unread
+            compiling = True
+            while compiling:  # so that a faulty grammar raises before any work is done
+                with uninterrupted():
+                    compiling = self._grammars.compile_some()
+
+    def _after_fork(self) -> None:
+        """In the child, where the parent's other threads are gone, and its grammars' processes are not ours."""
+        within_step = not self._turn.acquire(blocking=False)
+        self._turn = threading.RLock()
+        self._grammars.close()
+        if within_step:
+            self._loop = None
+            self._closed_because = "This process was forked while another thread used the LLM: make a new one."
+        while self._open:
+            id, (_, unread) = self._open.popitem()
+            unread.append(InflightError("This call belongs to the process from which this one was forked."))
+            if self._loop:
+                self._loop.end(id)
 
     def _step(self) -> None:
         if wake_time := self.loop.wake_time:
@@ -168,10 +188,19 @@ class LLM:
                 continue
             choice, unread = self._open[update.id]
             if update.error:
-                unread.append(error_of(update.error, self.loop.stats()))
+                unread.append(update.error)
             else:
                 unread.append(choice.absorb(update))
             if update.finish_reason:
                 del self._open[update.id]
             elif choice.stopped and (last := self.loop.end(update.id, "stop")):
                 updates.append(last)
+
+
+def _after_fork() -> None:
+    for llm in _instances:
+        llm._after_fork()
+
+
+_instances: "weakref.WeakSet[LLM]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

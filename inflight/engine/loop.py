@@ -3,9 +3,10 @@
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from inflight.engine.runner import Masks, Runner
+from inflight.errors import RequestError
 from inflight.scheduler.request import FinishReason, Request, Update
 from inflight.scheduler.scheduler import Scheduler
 from inflight.scheduler.settings import Limits, SchedulingSettings
@@ -13,9 +14,19 @@ from inflight.scheduler.stats import Stats
 from inflight.scheduler.step import Step
 
 logger = logging.getLogger(__name__)
+GRAMMAR_POLL_SECONDS = 0.001
+# A sequence's id, and: it must sit steps out; it must, and has no mask for this one; its mask has come; it has failed.
+GrammarEvent = tuple[str, Literal["held", "late", "ready"] | RequestError]
 
 
 class Grammars(Protocol):
+    def add(self, request: Request) -> None:
+        """Hears every request."""
+
+    def events(self) -> Sequence[GrammarEvent]:
+        """What has happened since the last call. It does not wait."""
+        return ()
+
     def masks(self, step: Step) -> Masks:
         """Asked once all earlier steps are committed. The step may name sequences that have ended since its plan."""
 
@@ -53,13 +64,17 @@ class Loop:
 
     @property
     def wake_time(self) -> float | None:
-        """If set, all the work is held for a group: `step` does nothing until then, or until something changes."""
+        """If set, all the work is held: `step` does nothing until then, or until something changes."""
+        if self._held and self._scheduler.holds_any:
+            return self._now() + GRAMMAR_POLL_SECONDS
         return self._scheduler.wake_time if self._held else None
 
     def add(self, request: Request, arrival: float | None = None) -> None:
         """Raises a RequestError if it could never run. `arrival` is when it reached the front, on the loop's clock."""
         self._held = False
         self._scheduler.add(request, self._now(), arrival)
+        if self._grammars:
+            self._grammars.add(request)
 
     def end(self, id: str, reason: FinishReason = "abort") -> Update | None:
         """The sequence's last update, or None if it has had it."""
@@ -71,10 +86,10 @@ class Loop:
 
     def step(self) -> list[Update]:
         """At depth two, the updates are of the step launched by the call before."""
+        updates = self._follow_grammars()
         step = self._scheduler.plan(self._now())
         previous, self._in_flight = self._in_flight, None
         self._held = not step and not previous
-        updates: list[Update] = []
         try:
             if step:
                 self.runner.launch(step)
@@ -82,6 +97,7 @@ class Loop:
                 self._commit(previous, updates)
             if step:
                 self.runner.sample(step, self._grammars.masks(step) if self._grammars else {})
+                updates += self._follow_grammars()
                 if self._overlaps:
                     self._in_flight = step
                 else:
@@ -108,8 +124,20 @@ class Loop:
 
     def _commit(self, step: Step, updates: list[Update]) -> None:
         result = self.runner.collect(step)
-        updates += self._scheduler.commit(step, result, self._now())
-        self._tell(updates)  # after they are safe in `updates`, in case this raises
+        committed = self._scheduler.commit(step, result, self._now())
+        updates += committed
+        self._tell(committed)  # after they are safe in `updates`, in case this raises
+
+    def _follow_grammars(self) -> list[Update]:
+        updates = []
+        for id, event in self._grammars.events() if self._grammars else ():
+            if event == "ready":
+                self._scheduler.release(id, self._now())
+            elif not isinstance(event, RequestError):
+                self._scheduler.hold(id, self._now(), late=event == "late")
+            elif update := self._scheduler.end(id, "error", self._now(), event):
+                updates.append(update)
+        return updates
 
     def _tell(self, updates: list[Update]) -> list[Update]:
         if self._grammars:

@@ -43,7 +43,7 @@ class ModelRunner:
     ) -> None:
         self.model = load_model(model) if isinstance(model, ModelSettings) else model
         self.device = device or open_device(self.model.kernels)
-        self.depth = self.device.depth
+        self.depth, self.description = self.device.depth, str(self.model.kernels.options)
         self._launched: Launched | None = None
         self._sampled: tuple[Sampling, Action] | None = None
         self._graphs: Graphs | None = None

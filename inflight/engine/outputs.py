@@ -6,6 +6,13 @@ from typing import NamedTuple
 
 from inflight.scheduler.request import FinishReason, Logprob, Timings
 
+TOKEN_BYTES, LOGPROB_BYTES = 16, 64  # about what each adds to an answer
+
+
+def answer_bytes(tokens: int, alternatives: int | None) -> int:
+    """The size of so many tokens, with logprobs unless `alternatives` is None."""
+    return tokens * (TOKEN_BYTES if alternatives is None else LOGPROB_BYTES * (2 + alternatives))
+
 
 class TokenLogprob(NamedTuple):
     token: int

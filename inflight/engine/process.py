@@ -3,28 +3,24 @@
 import asyncio
 import itertools
 import pickle
+import signal
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
+
+import psutil
 
 from inflight.engine.build import LoopSettings
 from inflight.engine.channel import Call, Unpacker, pack
 from inflight.engine.child import spawn
-from inflight.errors import InflightError, RequestError
+from inflight.errors import EngineError, InflightError
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.stats import Stats
 
 EXIT_SECONDS = 3
+QUIET_SECONDS = 0.25  # a process that has spoken since is running
 OnReport = Callable[[Sequence[tuple[Any, ...]], Stats], None]  # hears the updates, as rows
-
-
-class EngineError(InflightError):
-    """The engine could not finish a request, through no fault of the request."""
-
-
-def error_of(message: str, stats: Stats) -> InflightError:
-    """Unless its step failed, a sequence that ends in an error is itself at fault: its grammar has no way on, say."""
-    return EngineError(message) if stats.failed_steps else RequestError(message)
 
 
 class Peer(Protocol):
@@ -33,6 +29,7 @@ class Peer(Protocol):
     failure: EngineError | None
 
     async def connect(self) -> Limits: ...
+    def check_health(self) -> None: ...
     def tell(self, method: str, *arguments: Any) -> None: ...
     def flush(self) -> None: ...
     async def ask(self, method: str, *arguments: Any) -> Any: ...
@@ -50,6 +47,8 @@ class EngineProcess(asyncio.Protocol):
         self._outbox: list[Call] = []
         self._unpacker = Unpacker()
         self._transport: asyncio.Transport | None = None
+        self._step_timeout = settings.step_timeout
+        self._silent_seconds, self._last_heard = 0, time.monotonic()
         start = _start_message(settings)
         self.child, self._socket = spawn("inflight.engine.worker")
         self._socket.sendall(start)
@@ -60,7 +59,24 @@ class EngineProcess(asyncio.Protocol):
         started = self._replies[0] = self._event_loop.create_future()
         self._transport, _ = await self._event_loop.create_unix_connection(lambda: self, sock=self._socket)
         limits: Limits = await started
+        self._watch()
         return limits
+
+    def check_health(self) -> None:
+        if self.failure:
+            raise EngineError(str(self.failure))
+        silent = time.monotonic() - self._last_heard > QUIET_SECONDS
+        if silent and psutil.Process(self.child.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            raise EngineError("The engine's process is suspended.")
+
+    def _watch(self) -> None:
+        """Counts its own calls rather than reading the clock, which runs on while the whole server is suspended."""
+        self._silent_seconds += 1
+        if self._silent_seconds > self._step_timeout + 1:
+            self._fail(f"The engine has been stuck for {self._step_timeout:g} s (--step-timeout).")
+            self.child.kill()
+        if not self.failure:
+            self._event_loop.call_later(1, self._watch)
 
     def tell(self, method: str, *arguments: Any, number: int | None = None) -> None:
         """Calls made in one turn of the event loop travel together, unless `flush` sends them sooner."""
@@ -90,6 +106,7 @@ class EngineProcess(asyncio.Protocol):
             self.child.wait()
 
     def data_received(self, data: bytes) -> None:
+        self._silent_seconds, self._last_heard = 0, time.monotonic()
         for updates, stats, replies in self._unpacker.feed(data):
             if stats:
                 self._on_report(updates, Stats(*stats))
@@ -97,9 +114,8 @@ class EngineProcess(asyncio.Protocol):
                 self._settle(number, result)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._fail(
-            "The engine's process died. If no cause is printed above, it was killed, perhaps for want of memory."
-        )
+        if not self.failure:
+            self._fail(f"The engine's process died{_cause_of_death(self.child)}.")
 
     def flush(self) -> None:
         calls, self._outbox = self._outbox, []
@@ -121,6 +137,16 @@ class EngineProcess(asyncio.Protocol):
             for number in list(self._replies):
                 self._settle(number, EngineError(message))
             self._on_death(message)
+
+
+def _cause_of_death(child: "subprocess.Popen[bytes]") -> str:
+    try:
+        status = child.wait(1)
+    except subprocess.TimeoutExpired:
+        return ""
+    if status == -signal.SIGKILL:
+        return " of SIGKILL, which is how the system ends a process for want of memory"
+    return f" of signal {-status} ({signal.strsignal(-status)})" if status < 0 else ". Its log says why"
 
 
 def _start_message(settings: LoopSettings) -> bytes:

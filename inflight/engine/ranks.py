@@ -127,6 +127,7 @@ class Ranks:
             self._own = RankRunner(model, settings, group, followers.on_end)
         followers.on_lost = on_lost
         self.limits, self.ceiling, self.depth = self._own.limits, self._own.ceiling, self._own.depth
+        self.description = f"{size} ranks from {self._own.description}"
 
     def launch(self, step: Step) -> None:
         with self._followers.in_step():

@@ -23,6 +23,7 @@ class Runner(Protocol):
     limits: Limits
     ceiling: Limits  # what its buffers hold: budgets changed while serving stay within these
     depth: int
+    description: str  # the device and the precision, for people
 
     def launch(self, step: Step) -> None:
         """Start the forward pass."""

@@ -1,5 +1,6 @@
 """From hidden states to tokens, with no wait for the device until a step is collected."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -41,6 +42,7 @@ class Sampling:
     output_rows: Array  # the rows' tokens in the batch, then those that precede the prompt tokens
     masked: Masks = field(default_factory=dict)
     tokens: list[Tensor] = field(default_factory=list)  # by slice
+    checksums: list[Tensor] = field(default_factory=list)  # by slice: finite for each row whose arithmetic held
     scores: list[tuple[list[int], Scores]] = field(default_factory=list)  # with their rows
     prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)  # with their entry
 
@@ -140,6 +142,9 @@ class Sampler:
             self._steering.apply(logits, steered)
         temperature, top_k, top_p, min_p, drawn = draw
         tokens = self._draw(logits, Draw(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, uniform=drawn))
+        # Reading every logit again would cost more. NaN in a hidden state reaches them all, and an overflow is chosen.
+        chosen = raw.gather(1, tokens.long().unsqueeze(1)).squeeze(1)
+        sampling.checksums.append(self._device.download(chosen.add_(hidden.sum(1, dtype=torch.float32))))
         # Rows go by their own number of alternatives, since the order of ties among the top depends on it.
         for count in set(alternatives.tolist()) - {-1} if reporting else ():
             asking = np.flatnonzero(alternatives == count)
@@ -173,8 +178,11 @@ class Sampler:
         """Once the device has finished. Without drafts this reads no seat, since the next step may have changed it."""
         tokens = [[token] for part in sampling.tokens for token in part.tolist()]
         scored = {row: each for rows, scores in sampling.scores for row, each in zip(rows, scores.read(), strict=True)}
+        sums = [value for part in sampling.checksums for value in part.tolist()]
+        broken = set() if math.isfinite(sum(sums)) else {row for row, it in enumerate(sums) if not math.isfinite(it)}
         if step.drafts:
             tokens, kept = self._verify(step, sampling, [token for (token,) in tokens])
+            broken.intersection_update(kept)
             scored = {row: scored[row] for row in kept if row in scored}
         logprobs: dict[int, list[Logprob]] = {}
         for row, logprob in scored.items():
@@ -182,7 +190,9 @@ class Sampler:
         prompt_logprobs: dict[int, list[Logprob]] = {}
         for entry, scores in sampling.prompt_scores:
             prompt_logprobs.setdefault(entry, []).extend(scores.read())
-        return StepResult(tokens, logprobs, prompt_logprobs)
+        not_finite = {int(sampling.entries[row]) for row in broken}
+        not_finite |= {entry for entry, scores in sampling.prompt_scores if not scores.values.isfinite().all()}
+        return StepResult(tokens, logprobs, prompt_logprobs, not_finite=not_finite)
 
     def _verify(self, step: Step, sampling: Sampling, drawn: list[int]) -> tuple[list[list[int]], list[int]]:
         """Each entry's tokens up to the first that differs from its draft, and the rows that they came from."""

@@ -1,7 +1,8 @@
 """Text to tokens, and tokens to bytes."""
 
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,10 @@ from inflight.models.checkpoint import VOCABULARY_FILES, Checkpoint
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
 TOKENIZER_FILES = ("tokenizer.json", *VOCABULARY_FILES)
 BYTE_LEVEL = re.compile(rb'"type":\s*"ByteLevel"')
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
+# Tokenizing takes hundreds of bytes for each token, so a long text is read in slices. Each is read with the text around
+# it, by which its first and last tokens come out as in the whole text.
+SLICE_CHARACTERS, MARGIN_CHARACTERS = 1 << 15, 1 << 10
 
 
 class Pieces(dict[int, bytes]):
@@ -50,12 +55,29 @@ class Tokenizer:
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds those that the model expects around a text, such as BOS."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The prompt has a lone surrogate, which is not text.", "prompt") from None
+        _check_is_text(text)
         # Unlike `encode`, the batch call lets other threads run.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids)
+
+    def encode_in_slices(self, text: str) -> Iterator[list[int]]:
+        """Without special tokens, in little memory, and only as far as the caller reads."""
+        if len(text) <= SLICE_CHARACTERS:
+            yield self.encode(text, special_tokens=False)
+            return
+        _check_is_text(text)
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            before = min(start, MARGIN_CHARACTERS)
+            around = text[start - before : start + SLICE_CHARACTERS + MARGIN_CHARACTERS]
+            (found,) = self._backend.encode_batch([around], add_special_tokens=False)
+            own = range(before, before + SLICE_CHARACTERS + (len(text) == start + SLICE_CHARACTERS))
+            yield [token for token, (at, _) in zip(found.ids, found.offsets, strict=True) if at in own]
+
+    def surely_longer(self, text: str, tokens: int) -> bool:
+        """Whether a text has more `tokens`, for one so long that it should not be encoded to find out."""
+        if len(text) <= max(SLICE_CHARACTERS, tokens // 4):
+            return False
+        counts = itertools.accumulate(map(len, self.encode_in_slices(text)))
+        return any(count > tokens + number for number, count in enumerate(counts))  # each seam may add one
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, special ones spelt out."""
@@ -120,3 +142,10 @@ def _load(folder: Path) -> Any:
         if getattr(written, role, None) is None and written.backend_tokenizer.token_to_id(token) is not None:
             setattr(written, role, token)  # the class's default, as GPT-2's files name none
     return written
+
+
+def _check_is_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("The prompt has a lone surrogate, which is not text.", "prompt") from None

@@ -1,7 +1,7 @@
 """The engine's own process: it runs the loop, and exchanges one message with the front each step.
 
 The front sends a list of calls. The worker sends (updates, stats, replies), each reply a call's number and its result
-or error.
+or error. It sends one at least every second, so that the front can tell when it is stuck.
 """
 
 import contextlib
@@ -9,10 +9,8 @@ import os
 import select
 import socket
 import sys
-import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from operator import attrgetter
 from typing import Any
@@ -21,12 +19,14 @@ from inflight.engine.build import LoopSettings, build_loop
 from inflight.engine.channel import Call, Unpacker, pack
 from inflight.engine.child import join_parent
 from inflight.engine.collector import calm_collector
-from inflight.engine.grammar import Grammars, Vocabulary
+from inflight.engine.grammars.fork_server import Vocabulary
+from inflight.engine.grammars.pool import GrammarPool
 from inflight.errors import InflightError, RequestError
 from inflight.scheduler.request import FinishReason, Request, Update
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.stats import Stats
 
+HEARTBEAT_SECONDS = 1.0
 # Tuples pickle several times faster.
 _update_row, _stats_row = (attrgetter(*(each.name for each in fields(kind))) for kind in (Update, Stats))
 
@@ -37,54 +37,49 @@ class Worker:
         self._inbox = select.poll()
         self._inbox.register(channel, select.POLLIN)
         self._unpacker = Unpacker()
-        self._sending = threading.Lock()
-        self._compilers = ThreadPoolExecutor(2)
-        self._grammars = Grammars()
+        self._vocabulary: Vocabulary | None = None
+        self._grammars = GrammarPool(lambda: self._vocabulary)
         self._updates: list[Update] = []
+        self._last_stats: tuple[Any, ...] = ()
+        self._last_sent = 0.0
 
     def run(self) -> None:
         """Until the front closes the channel. Its first call is `start`."""
-        timeout: float | None = None
+        timeout = HEARTBEAT_SECONDS
         while True:
             self._receive(timeout)
             if not hasattr(self, "_loop"):
                 continue
-            self._report()  # sequences that were ended need not wait for a step
+            if self._updates:  # sequences that were ended need not wait for a step
+                self._report()
             if self._loop.has_work:
                 self._updates = self._loop.step()
-                self._report(always=True)
-            timeout = None
+                self._report()
+            if time.monotonic() - self._last_sent >= HEARTBEAT_SECONDS:
+                self._send((), None, ())
+            timeout = HEARTBEAT_SECONDS
             if self._loop.has_work:
-                timeout = max(0.0, (self._loop.wake_time or 0) - time.monotonic())
+                timeout = min(timeout, max(0.0, (self._loop.wake_time or 0) - time.monotonic()))
 
     def start(self, settings: LoopSettings) -> Limits:
         self._loop = build_loop(settings, self._grammars, _die)
-        self._report(always=True)
+        self._report()
         return self._loop.limits
 
-    def learn(self, vocabulary: Vocabulary | None) -> None:
-        """Building the grammars' tokenizer holds the GIL, so it is done before any stream could stall."""
-        self._grammars.vocabulary = vocabulary
-        if vocabulary:
-            with contextlib.suppress(RequestError, ImportError):  # a request that needs it will be told
-                _ = self._grammars.tokenizer
+    def learn(self, vocabulary: Vocabulary | None) -> str:
+        """Make ready for grammars before any stream could stall. Returns what the model runs on."""
+        self._vocabulary = vocabulary
+        with contextlib.suppress(RequestError):  # a request that needs it will be told
+            self._grammars.start()
         calm_collector()
-
-    def compile(self, grammar: str) -> None:
-        try:
-            self._grammars.compile(grammar)
-        except InflightError:
-            raise
-        except BaseException as error:  # a panic in llguidance is no Exception, and the request would wait for ever
-            raise RequestError(f"The schema or grammar does not compile: {type(error).__name__}.") from error
+        return self._loop.runner.description
 
     def add(self, requests: Sequence[Request], arrival: float) -> None:
         for request in requests:
             try:
                 self._loop.add(request, arrival)
-                self._grammars.add(request)
             except RequestError as error:  # the settings changed while it was on its way
-                self._updates.append(Update(request.id, (), finish_reason="error", error=str(error)))
+                self._updates.append(Update(request.id, (), finish_reason="error", error=error))
 
     def end(self, id: str, reason: FinishReason) -> None:
         if update := self._loop.end(id, reason):
@@ -95,22 +90,19 @@ class Worker:
 
     def reset_prefix_cache(self) -> None:
         self._loop.reset_prefix_cache()
-        self._report(always=True)
+        self._report()
 
     def close(self) -> None:
         if hasattr(self, "_loop"):
             self._loop.close()
 
-    def _receive(self, timeout: float | None) -> None:
-        while self._inbox.poll(None if timeout is None else min(timeout, 60) * 1000):
+    def _receive(self, timeout: float) -> None:
+        while self._inbox.poll(timeout * 1000):
             if not (data := self._channel.recv(1 << 18)):
                 raise ConnectionResetError
             for calls in self._unpacker.feed(data):
                 for call in calls:
-                    if call.method == "compile":
-                        self._compilers.submit(self._obey, call)
-                    else:
-                        self._obey(call)
+                    self._obey(call)
             timeout = 0
 
     def _obey(self, call: Call) -> None:
@@ -121,14 +113,15 @@ class Worker:
         if call.number is not None:
             self._send((), None, [(call.number, result)])
 
-    def _report(self, always: bool = False) -> None:
-        if self._updates or always:
-            self._send(list(map(_update_row, self._updates)), _stats_row(self._loop.stats()), ())
-            self._updates = []
+    def _report(self) -> None:
+        stats = _stats_row(self._loop.stats())
+        if self._updates or stats != self._last_stats:
+            self._send(list(map(_update_row, self._updates)), stats, ())
+            self._updates, self._last_stats = [], stats
 
     def _send(self, *message: Any) -> None:
-        with self._sending:
-            self._channel.sendall(pack(message))
+        self._channel.sendall(pack(message))
+        self._last_sent = time.monotonic()
 
 
 def _die(reason: str) -> None:

@@ -25,6 +25,11 @@ class KernelOptions:
     quantization: Literal["int8", "fp8"] | None = None
     batch_invariant: bool = False
 
+    def __str__(self) -> str:
+        weights = f" with {self.quantization} weights" if self.quantization else ""
+        cache = " and an fp8 cache" if self.kv_cache_dtype == "fp8" else ""
+        return f"{self.device} in {str(self.dtype).removeprefix('torch.')}{weights}{cache}"
+
 
 @dataclass(frozen=True)
 class Linear:

@@ -1,13 +1,11 @@
 """`AsyncEngine` over replicas. Text, keys, limits and metrics stay in the one front."""
 
 import time
-from collections.abc import Sequence
 
-from inflight.engine.async_engine import AsyncEngine, Generation
-from inflight.engine.choice import Choice
-from inflight.engine.process import EngineError
+from inflight.engine.async_engine import AsyncEngine
 from inflight.engine.settings import EngineSettings
-from inflight.replicas.pool import NO_REPLICA, Pool
+from inflight.errors import EngineError
+from inflight.replicas.pool import Pool
 
 RESENDS = 2  # a request that kills whatever runs it must not go on for ever
 
@@ -26,16 +24,11 @@ class ReplicatedEngine(AsyncEngine):
     def engines(self) -> int:
         return len(self._process.links)
 
-    def submit(self, choices: Sequence[Choice]) -> Generation:
-        self.check_health()
-        return super().submit(choices)
-
     def queue_is_full(self, size: int) -> bool:
         return self.engines > 0 and super().queue_is_full(size)
 
     def check_health(self) -> None:
-        if not self.engines:
-            raise EngineError(NO_REPLICA)
+        self._process.check_health()  # a replica whose steps fail is replaced
 
     def _on_lost(self, ids: list[str]) -> None:
         """Ray resends nothing that a dead replica had accepted. What no caller has seen yet can start again."""

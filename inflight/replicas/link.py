@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from inflight.engine.process import EngineError
+from inflight.errors import EngineError
 from inflight.replicas.placement import Place
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.stats import Stats

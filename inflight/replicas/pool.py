@@ -10,8 +10,8 @@ from typing import Any
 
 from inflight.engine.async_engine import FAILED_STEPS_TOLERATED
 from inflight.engine.build import LoopSettings
-from inflight.engine.process import EngineError, OnReport
-from inflight.errors import InflightError
+from inflight.engine.process import OnReport
+from inflight.errors import EngineError, InflightError
 from inflight.replicas.cluster import Deployment
 from inflight.replicas.link import Link, reports_of
 from inflight.replicas.placement import pieces, place
@@ -55,6 +55,10 @@ class Pool:
         await self._started
         return min((link.limits for link in self.links), key=lambda limits: limits.max_seq_len)
 
+    def check_health(self) -> None:
+        if not self.links:
+            raise EngineError(NO_REPLICA)
+
     def tell(self, method: str, *arguments: Any) -> None:
         if method == "add":
             for link, request in place(arguments[0], self.links):
@@ -80,7 +84,7 @@ class Pool:
                 link.limits = replace(link.limits, max_batch_size=results[0]["max_batch_size"])
         if method == "reconfigure":
             return min(results, key=lambda each: each["max_seq_len"]) | {"replicas": len(results)}
-        return None
+        return results[0]
 
     async def close(self) -> None:
         self.failure = self.failure or EngineError("The engine has been closed.")

@@ -16,8 +16,8 @@ from ray._common.network_utils import build_address
 from ray.serve._private import replica as ray_replica
 
 from inflight.engine.build import LoopSettings
-from inflight.engine.process import EngineError, EngineProcess
-from inflight.errors import InflightError
+from inflight.engine.process import EngineProcess
+from inflight.errors import EngineError, InflightError
 
 REPORT_GAP_SECONDS = 0.005  # quicker steps travel together
 LEASE_SECONDS = 60  # without a word from the front, after which its replicas leave the cluster
@@ -78,8 +78,7 @@ class Replica:
         """Ray replaces a replica that raises here."""
         if time.monotonic() - self._last_hello > LEASE_SECONDS:
             await asyncio.to_thread(serve.delete, self._context.app_name, _blocking=False)
-        if self._process.failure:
-            raise EngineError("The replica's engine has ended.")
+        self._process.check_health()
 
     def _on_report(self, *report: Any) -> None:
         self._reports.append(report)

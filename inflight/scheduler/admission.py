@@ -62,7 +62,7 @@ class Admission:
         if not contexts:
             return choice
         if self._policy.shares:
-            contexts.sort(key=lambda each: (each.request.priority, self._policy.share(each)))
+            contexts.sort(key=lambda each: (each.surplus, each.request.priority, self._policy.share(each)))
         allowed = self._policy.context_tokens(contexts, budget)
         choice.shares = self._pack(contexts, allowed, budget, alone)
         if held := self._held_for_a_group(choice, now):

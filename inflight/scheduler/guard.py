@@ -18,6 +18,7 @@ class Guard:
         self._on_error = on_error
         self.reorder = policy.reorder
         self.shares = type(policy).share is not Policy.share
+        self.preempts = type(policy).preempt is not Policy.preempt
         self._policy = policy
         self._default = Policy()
         self._faulty: set[str] = set()
@@ -30,6 +31,10 @@ class Guard:
 
     def contexts_first(self) -> bool:
         return self._ask("contexts_first", lambda policy: bool(policy.contexts_first))
+
+    def seats_a_call(self) -> float:
+        share = self._ask("seat_share", lambda policy: _number(policy.seat_share or math.inf))
+        return max(1, share * self._default.state.max_batch_size)
 
     def order(self, sequence: SequenceState) -> float:
         return self._ask("order", lambda policy: _number(policy.order(RequestView(sequence))))
@@ -56,6 +61,15 @@ class Guard:
     def victim(self, running: Sequence[SequenceState]) -> SequenceState:
         views = tuple(RequestView(each) for each in running)
         return running[self._ask("victim", lambda policy: views.index(policy.victim(views)))]
+
+    def preempt(self, waiting: SequenceState, running: Sequence[SequenceState]) -> SequenceState | None:
+        views = tuple(RequestView(each) for each in running)
+
+        def question(policy: Policy) -> SequenceState | None:
+            chosen = policy.preempt(RequestView(waiting), views)
+            return None if chosen is None else running[views.index(chosen)]
+
+        return self._ask("preempt", question) if running else None
 
     def observe(self, report: StepReport) -> None:
         self._ask("observe", lambda policy: policy.observe(report))

@@ -7,6 +7,7 @@ from inflight.scheduler.admission import Admission, Choice
 from inflight.scheduler.blocks import BlockPool
 from inflight.scheduler.guard import Guard
 from inflight.scheduler.policy import State
+from inflight.scheduler.preemption import newest_surplus, next_to_yield
 from inflight.scheduler.roster import Roster
 from inflight.scheduler.sequence import SequenceState
 from inflight.scheduler.settings import Limits, SchedulingSettings
@@ -53,26 +54,40 @@ class Planner:
         roster, limits = self._roster, self._limits
         self.wake_time = None
         generating = [each for each in roster.running if each.context_end <= each.planned < each.last]
+        held: list[SequenceState] = []
+        if roster.held or roster.late:
+            held = [each for each in generating if each in roster.held and each not in roster.late]
+            generating = [each for each in generating if each not in roster.held and each not in roster.late]
         needy = [each for each in generating if each.planned >= each.room]
-        paused = []
-        while len(needy) > self._pool.available or len(roster.running) > limits.max_batch_size:
+        self._policy.show_time(now)
+        paused: list[SequenceState] = []
+        while True:
+            full = len(needy) > self._pool.available or len(roster.running) > limits.max_batch_size
+            victim = None if full or not all(each.yielded for each in paused) else self._next_to_yield()
+            if not full and not victim:
+                break
             if in_flight:
                 return None  # a victim's blocks may not be reused until that step is done
-            victim = self._policy.victim(roster.running)
-            roster.pause(victim, now)
-            paused.append(victim.id)
-            generating, needy = ([each for each in group if each is not victim] for group in (generating, needy))
+            victim = victim or newest_surplus(roster.running) or self._policy.victim(roster.running)
+            roster.pause(victim, now, yielded=not full)
+            paused.append(victim)
+            generating, needy, held = (
+                [each for each in group if each is not victim] for group in (generating, needy, held)
+            )
 
         positions = [each.planned for each in generating]
         work = Work(len(generating), sum(positions))
-        self._policy.show(state_of(self._settings, limits, now, len(roster.queue), work))
+        self._policy.show(state_of(self._settings, limits, now, roster.waiting, work))
         new_blocks: NewBlocks = []
         for sequence in needy:
             self._grow(sequence, sequence.planned + 1, new_blocks)
             if len(sequence.blocks) > sequence.charge:
                 roster.recharge(sequence)
 
-        choice, served = self._choose(generating, bool(paused), in_flight, now)
+        choice, served = self._choose(generating, not all(each.yielded for each in paused), in_flight, now)
+        for sequence in paused:  # only now, so that none takes back the room that it has just given up
+            roster.enqueue(sequence)
+        choice.causes |= dict.fromkeys(held, "grammar")
         self.wake_time = choice.wake_time
         starts = self._start(choice, new_blocks)
         for sequence in choice.shares:
@@ -83,7 +98,10 @@ class Planner:
         landing = {key for each in choice.shares if (key := self._pool.key_offered(each))}
         sequences = [*generating[:served], *choice.shares]
         step = self._step(number, sequences, positions[:served], choice, starts, new_blocks)
-        return Flight(step, sequences, now, paused, landing)
+        return Flight(step, sequences, now, [each.id for each in paused], landing)
+
+    def _next_to_yield(self) -> SequenceState | None:
+        return next_to_yield(self._limits, self._policy, self._roster, self._pool)
 
     def _choose(
         self, generating: list[SequenceState], paused: bool, in_flight: Flight | None, now: float

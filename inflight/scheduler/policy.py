@@ -110,6 +110,9 @@ class Policy:
     reorder: Literal["never", "front", "tenants"] = "never"
     # If true, a step that has contexts has no generation.
     contexts_first: bool = False
+    # Of the seats, what one call (n choices, or many prompts) is owed. Its other sequences are surplus: they start
+    # after everyone else, and are paused for anyone else who waits. None sets no limit.
+    seat_share: float | None = None
 
     def order(self, request: RequestView) -> float:
         """Lower starts first, after paused requests and `priority`. Asked on arrival. Ties go by arrival."""
@@ -134,6 +137,13 @@ class Policy:
     def victim(self, running: Sequence[RequestView]) -> RequestView:
         """Whom to pause when blocks run out. `running` is in the order of starting."""
         return running[-1]
+
+    def preempt(self, waiting: RequestView, running: Sequence[RequestView]) -> RequestView | None:
+        """Whom to pause for a request at the front of the queue that has no room, or None to let it wait.
+
+        `running` has those that have yielded a token since they last started, in the order of starting.
+        """
+        return None
 
     def observe(self, step: StepReport) -> None:
         """Hear of a step that has run."""

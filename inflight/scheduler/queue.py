@@ -66,6 +66,7 @@ class Queue:
         return sequence.request.tenant if self._policy.reorder == "tenants" else ""
 
 
-def _rank(sequence: SequenceState, order: float | None = None) -> tuple[bool, int, float, float, int]:
+def _rank(sequence: SequenceState, order: float | None = None) -> tuple[bool, bool, int, float, float, int]:
     order = sequence.order if order is None else order
-    return not sequence.pauses, sequence.request.priority, order, sequence.arrival, sequence.serial
+    resumes_first = sequence.pauses and not sequence.yielded
+    return sequence.surplus, not resumes_first, sequence.request.priority, order, sequence.arrival, sequence.serial

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from inflight.errors import InflightError
 from inflight.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-WaitCause = Literal["batch_size", "token_budget", "kv_cache", "batch_delay", "shared_prefix", "policy", "paused"]
+WaitCause = Literal[
+    "batch_size", "token_budget", "kv_cache", "batch_delay", "shared_prefix", "policy", "paused", "grammar"
+]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,6 +26,7 @@ class Request:
     grammar: str | None = None  # in llguidance's form
     priority: int = 0  # lower starts first
     tenant: str = ""  # whom fairness is owed to; never a key itself
+    call: str = ""  # names the sequences of one call, so that a policy can limit their share of the seats
     cache_salt: str = ""  # only requests with the same salt share blocks
     target_ttft_ms: float | None = None
     tags: dict[str, str] = field(default_factory=dict)  # copied to the step log: the answer's id, X-Request-Id
@@ -60,4 +64,4 @@ class Update:
     cached_tokens: int = 0  # of the prompt; set in the first and the last update
     finish_reason: FinishReason | None = None
     timings: Timings | None = None  # with the finish
-    error: str | None = None  # with finish_reason "error"
+    error: InflightError | None = None  # with finish_reason "error"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from inflight.errors import InflightError, RequestError
+from inflight.errors import EngineError, InflightError, ModelError, RequestError
 from inflight.scheduler.blocks import BlockPool
 from inflight.scheduler.guard import Guard
 from inflight.scheduler.planner import Flight, Planner, state_of
@@ -20,6 +20,8 @@ from inflight.scheduler.stats import Stats
 from inflight.scheduler.step import Step, StepResult
 from inflight.scheduler.step_log import StepLog
 from inflight.scheduler.step_time import Work
+
+NOT_FINITE = "The model's output for this input is not finite. Its weights may be damaged, or need a wider --dtype."
 
 
 class Scheduler:
@@ -70,13 +72,28 @@ class Scheduler:
         self._policy.show_time(now)
         self._roster.arrive(request, arrival, now)
 
-    def end(self, id: str, reason: FinishReason, now: float) -> Update | None:
+    def end(self, id: str, reason: FinishReason, now: float, error: InflightError | None = None) -> Update | None:
         """A sequence's last update, or None if it has had it."""
         sequence = self._roster.sequences.get(id)
-        update = self._roster.leave(sequence, Update(id, ()), reason, now) if sequence else None
+        update = self._roster.leave(sequence, Update(id, (), error=error), reason, now) if sequence else None
         if not self.has_work:
             self._log.flush()
         return update
+
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._roster.held)
+
+    def hold(self, id: str, now: float, late: bool = False) -> None:
+        """Leave a sequence out of steps until `release`. `late` also voids its token in the step in flight."""
+        if sequence := self._roster.sequences.get(id):
+            self._roster.hold(sequence, now)
+            if late:
+                self._roster.late.add(sequence)
+
+    def release(self, id: str, now: float) -> None:
+        if sequence := self._roster.sequences.get(id):
+            self._roster.release(sequence, now)
 
     def plan(self, now: float) -> Step | None:
         """None if nothing can run before a commit, an arrival or `wake_time`."""
@@ -92,7 +109,8 @@ class Scheduler:
             raise ValueError("The runner must give tokens for each sampled entry.")  # before anything is half done
         flight = self._flights.popleft()
         gauges = self._gauges()
-        updates = self._commit_generation(flight, result, now) + self._commit_contexts(flight, result, now)
+        updates = self._fail_not_finite(flight, result, now)
+        updates += self._commit_generation(flight, result, now) + self._commit_contexts(flight, result, now)
         self._roster.see_off()
         start, self._committed_at = max(flight.time, self._committed_at), now
         work = step.work()
@@ -109,7 +127,8 @@ class Scheduler:
             sequence.planned = sequence.computed
         roster.see_off()
         roster.totals.failed_steps += 1
-        updates = [roster.leave(each, Update(each.id, (), error=message), "error", now) for each in roster.running[:]]
+        error = EngineError(message)
+        updates = [roster.leave(each, Update(each.id, (), error=error), "error", now) for each in roster.running[:]]
         self._log.flush()
         return updates
 
@@ -147,7 +166,7 @@ class Scheduler:
         return replace(
             roster.totals,
             **self._gauges(),
-            queue_cause=roster.waits.queue_cause if roster.queue else None,
+            queue_cause=roster.waits.queue_cause if roster.queue else "grammar" if roster.waiting else None,
             blocks=self._pool.blocks,
             waited_ms=dict(roster.totals.waited_ms),
         )
@@ -155,14 +174,22 @@ class Scheduler:
     def close(self) -> None:
         self._log.close()
 
+    def _fail_not_finite(self, flight: Flight, result: StepResult, now: float) -> list[Update]:
+        broken = [flight.sequences[entry] for entry in result.not_finite if not flight.sequences[entry].ended]
+        return [
+            self._roster.leave(each, Update(each.id, (), error=ModelError(NOT_FINITE)), "error", now) for each in broken
+        ]
+
     def _commit_generation(self, flight: Flight, result: StepResult, now: float) -> list[Update]:
         """The hot loop: most entries bring one token, and nothing else happens to them."""
         step, updates = flight.step, []
-        special = {*step.drafts, *result.logprobs}
+        special, late = {*step.drafts, *result.logprobs}, self._roster.late
         for entry, sequence, tokens in zip(range(step.generating), flight.sequences, result.tokens, strict=False):
             sequence.computed = computed = sequence.computed + 1
             if sequence.ended:
                 sequence.computed += step.counts[entry] - 1
+            elif late and sequence in late:
+                self._void(sequence, flight, now)
             elif computed == sequence.last or tokens[0] in sequence.stops or entry in special:
                 updates.append(self._emit(sequence, step, entry, tokens, result, now))
             else:
@@ -182,12 +209,22 @@ class Scheduler:
             if sequence.first_token is None and entry in result.prompt_logprobs:
                 # After a pause, positions come round again.
                 sequence.prompt_logprobs[step.positions[entry] :] = result.prompt_logprobs[entry]
-            if sequence.computed == sequence.context_end:
+            if sequence.computed == sequence.context_end and sequence in self._roster.late:
+                self._void(sequence, flight, now)
+            elif sequence.computed == sequence.context_end:
                 self._roster.waits.mark(sequence, "generation", now)
                 updates.append(self._emit(sequence, step, entry, sampled.get(entry, ()), result, now))
             else:
                 self._pool.share(sequence)
         return updates
+
+    def _void(self, sequence: SequenceState, flight: Flight, now: float) -> None:
+        """The runner has taken in a token that its grammar may forbid. A pause makes it forget that."""
+        self._roster.late.remove(sequence)
+        self._pool.share(sequence)
+        self._roster.pause(sequence, now)
+        self._roster.enqueue(sequence)
+        flight.paused.append(sequence.id)
 
     def _emit(
         self, sequence: SequenceState, step: Step, entry: int, tokens: Sequence[int], result: StepResult, now: float
@@ -215,7 +252,7 @@ class Scheduler:
     def _gauges(self) -> dict[str, int]:
         roster, pool = self._roster, self._pool
         blocks = {"blocks_used": pool.blocks - pool.available, "blocks_cached": pool.idle}
-        return {"running": len(roster.running), "waiting": len(roster.queue), **blocks}
+        return {"running": len(roster.running), "waiting": roster.waiting, **blocks}
 
     def _count(self, step: Step, seconds: float) -> None:
         totals = self._roster.totals

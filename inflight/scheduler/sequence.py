@@ -30,6 +30,8 @@ class SequenceState:
     seat: int = -1
     order: float = 0.0  # the policy's key
     pauses: int = 0
+    yielded: bool = False  # its last pause was for a waiting sequence, so it does not go to the front of the queue
+    surplus: bool = False  # it is beyond its call's share of the seats
     ended: bool = False
 
     blocks: list[int] = field(default_factory=list)

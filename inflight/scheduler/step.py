@@ -1,6 +1,6 @@
 """What the scheduler asks of a runner, and what the runner answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from inflight.scheduler.request import Logprob, Request
@@ -53,3 +53,4 @@ class StepResult:
     # Of the prompt token that follows each position computed.
     prompt_logprobs: Mapping[int, Sequence[Logprob]] = field(default_factory=dict)
     vectors: Mapping[int, Sequence[float]] = field(default_factory=dict)
+    not_finite: Collection[int] = ()  # the entries whose results are NaN or infinite

@@ -14,7 +14,7 @@ from inflight.server.bodies import SchedulerBody
 from inflight.server.chat import ChatView
 from inflight.server.completions import CompletionView
 from inflight.server.dashboard import add_dashboard
-from inflight.server.errors import HttpError, Json
+from inflight.server.errors import HttpError, Json, as_told
 from inflight.server.guard import Guard
 from inflight.server.http import AnswerResponse, JsonResponse, error_response, read_body
 from inflight.server.responses import ResponsesView
@@ -48,8 +48,8 @@ class App(FastAPI):
         try:
             response = await handler(Request(scope, receive))
             await response(scope, receive, send)
-        except InflightError as error:
-            await error_response(error)(scope, receive, send)
+        except Exception as error:
+            await error_response(as_told(error))(scope, receive, send)
 
     def add_with_body(self, method: str, path: str, body: type[BaseModel], handler: Handler) -> None:
         self._direct[method, path] = handler

@@ -81,7 +81,7 @@ class ChatView(ChoicesView):
                 del call["index"]
         if reason and not parser.calls and not message.get("content") and self._turn.calling:
             message["content"] = ""
-        logprobs = None if self.params["logprobs"] is None else {"content": list(map(self._logprob, news.logprobs))}
+        logprobs = None if self.params["logprobs"] is None else {"content": map(self._logprob, news.logprobs)}
         key = "delta" if streamed else "message"
         return {"index": news.index, key: message, "logprobs": logprobs, "finish_reason": reason}
 

@@ -57,6 +57,7 @@ class CompletionView(ChoicesView):
         }
         if body.logprobs is not None:
             self._spelling = front.tokenizer.spelling
+        self.echoes = body.echo
         self._echoes = [it if isinstance(it, str) else front.tokenizer.decode(it) for it in given if body.echo]
         self._offsets: dict[int, int] = {}  # by choice: the characters that its logprobs have covered
         self._echoed: set[int] = set()

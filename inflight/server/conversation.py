@@ -5,11 +5,12 @@ import hashlib
 import inspect
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inflight.engine.front import Front
-from inflight.engine.grammar import text_rule
+from inflight.engine.grammars.rules import text_rule
 from inflight.errors import RequestError
 from inflight.server.bodies import parse_json
 from inflight.server.errors import Json
@@ -26,6 +27,7 @@ To call one, write its name and arguments as JSON between tags, like this:
 {{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>"""
 FREE_VARIABLES = {"add_generation_prompt", "continue_final_message", "documents"}
+MAX_INDENTATION = 1 << 22  # levels of nesting, summed over all values
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,6 @@ class Chat:
     def __init__(self, front: Front) -> None:
         self._front = front
         user, tool = {"role": "user", "content": "Hi"}, _tool(Function(name="a_probe", description="A probe."))
-        self._takes_system = "a_probe" in self._probe([{"role": "system", "content": "a_probe"}, user], {})
         shows_tools = "a_probe" in self._probe([user], {"tools": [tool]})
         self._native_format = format_of(front.chat_template(with_tools=True) or "") if shows_tools else None
 
@@ -66,9 +67,20 @@ class Chat:
             variables = variables | {"tools": [_tool(each) for each in tools] or None}
         else:
             turns = _spelt_out(messages, tools)
-        if not self._takes_system:
+        _check_bulk([turns, variables])
+        roles = {turn["role"] for turn in turns}
+        if "system" in roles and not self._keeps(turns, variables, "system"):
             turns = _as_user(turns, "system")
-        return self._front.render(turns, variables)
+        text = self._front.render(turns, variables)
+        if "tool" in roles and not self._keeps(turns, variables, "tool"):
+            raise RequestError("The chat template would leave out a tool's result.", "messages")
+        return text
+
+    def _keeps(self, turns: Sequence[Json], variables: Json, role: str) -> bool:
+        """Whether every turn of a role reaches the prompt. With some templates that depends on the other turns."""
+        marked = [turn | {"content": f"a_probe_{place}_"} for place, turn in enumerate(turns)]
+        shown = set(re.findall(r"a_probe_\d+_", self._probe(marked, variables)))
+        return all(turn["content"] in shown for turn in marked if turn["role"] == role)
 
     def turn(
         self,
@@ -85,8 +97,9 @@ class Chat:
         calling = Calling.of(self._native_format or HERMES, tools, choice, parallel)
         thinking = self.thinking(text)
         opening = calling.opening if calling and calling.forced and not thinking else ""
-        enforced = calling and (calling.forced or any(each.strict for each in calling.functions.values()))
-        if enforced or (constraint and (calling or thinking)):
+        if calling and (calling.enforced or "json_schema" in constraint):
+            constraint, calling = calling.beside(constraint)
+        if (calling and calling.enforced) or (constraint and (calling or thinking)):
             writer = GrammarWriter(self._front.tokenizer.markers)
             constraint = {"grammar": writer.write(text_rule(**constraint), calling, bool(opening), thinking)}
         prompt = self._front.encode(text + opening, special_tokens=False)
@@ -102,6 +115,18 @@ class Chat:
             if "</think>" in (self._front.chat_template() or "") and not ending.endswith("</think>")
             else None
         )
+
+
+def _check_bulk(value: object) -> None:
+    """Templates print JSON with indentation, under which a few deep megabytes become gigabytes."""
+    level, total = [value], 0
+    for depth in itertools.count(1):
+        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := list(itertools.chain.from_iterable(nested))):
+            return
+        if (total := total + depth * len(level)) > MAX_INDENTATION:
+            message = f"The depths of all values in tools, calls and variables add up to over {MAX_INDENTATION}."
+            raise RequestError(message, "tools", "limit_exceeded")
 
 
 def _tool(function: Function) -> Json:

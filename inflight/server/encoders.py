@@ -11,7 +11,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from inflight.engine.encoder_front import EncoderFront, Encoding, Overflow
+from inflight.engine.encoder_front import Embedding, EncoderFront, Encoding, Overflow
 from inflight.engine.front import RequestOptions
 from inflight.engine.outputs import Output
 from inflight.server.bodies import Body, Few, QueuedBody
@@ -20,6 +20,8 @@ from inflight.server.errors import Json
 from inflight.server.http import JsonResponse, ending_with_client, read_body
 from inflight.server.service import Service, request_options
 from inflight.server.view import new_id
+
+WINDOW_BYTES = 2048
 
 
 class EncoderBody(QueuedBody):
@@ -30,7 +32,19 @@ class EncoderBody(QueuedBody):
 
     def front(self, service: Service, options: RequestOptions) -> EncoderFront:
         overflow = "truncate" if self.truncate or self.truncate_prompt_tokens else self.overflow
-        return EncoderFront(service.engine.front, overflow, options, max(self.truncate_prompt_tokens, 0))
+        window_bytes = self.window_bytes(service.engine.front.config.width)
+
+        def check_size(windows: int, tokens: int) -> None:
+            service.check_limit("max_request_tokens", tokens, "The number of tokens so far", "input")
+            service.check_limit(
+                "max_answer_bytes", windows * window_bytes, "The answer's size in bytes so far", "input"
+            )
+
+        return EncoderFront(service.engine.front, overflow, options, max(self.truncate_prompt_tokens, 0), check_size)
+
+    def window_bytes(self, width: int) -> int:
+        """What each window adds to the answer while it is made."""
+        return WINDOW_BYTES
 
     @abstractmethod
     def encoding(self, service: Service, options: RequestOptions) -> Encoding: ...
@@ -49,14 +63,17 @@ class EmbeddingsBody(EncoderBody):
         service.check_limit("max_prompts", len(inputs), "The number of inputs", "input")
         return self.front(service, options).embed(inputs, self.dimensions)
 
+    def window_bytes(self, width: int) -> int:
+        return WINDOW_BYTES + width * (6 if self.encoding_format == "base64" else 20)
+
     def answer(self, encoding: Encoding, outputs: list[Output]) -> Json:
-        data = []
-        for index, window, vector in encoding.embeddings(outputs):
-            values = np.asarray(vector, "<f4")
-            embedding = base64.b64encode(values.data).decode() if self.encoding_format == "base64" else values.tolist()
-            place = {"index": index, "window": window} if self.overflow == "split" else {"index": index}
-            data.append({"object": "embedding", **place, "embedding": embedding})
-        return {"object": "list", "data": data}
+        return {"object": "list", "data": map(self._item, encoding.embeddings(outputs))}
+
+    def _item(self, found: Embedding) -> Json:
+        values = np.asarray(found.vector, "<f4")
+        embedding = base64.b64encode(values.data).decode() if self.encoding_format == "base64" else values.tolist()
+        window = {"window": found.window} if self.overflow == "split" else {}
+        return {"object": "embedding", "index": found.input, **window, "embedding": embedding}
 
 
 class Document(Body):
@@ -108,7 +125,7 @@ async def _respond(service: Service, kind: type[EncoderBody], request: Request) 
     wave = service.settings.max_prompts
     for first in range(0, len(encoding.choices), wave):
         choices = encoding.choices[first : first + wave]
-        generation = service.engine.submit(choices) if first else await service.submit(choices)
+        generation = service.engine.submit(choices) if first else service.submit(choices)
         with ending_with_client(request.receive, generation.abort):
             while batch := await generation.read():
                 outputs += batch

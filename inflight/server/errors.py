@@ -1,10 +1,11 @@
 """Errors as OpenAI's clients expect them."""
 
+import logging
 from typing import Any
 
-from inflight.engine.process import EngineError
-from inflight.errors import InflightError, RequestError
+from inflight.errors import EngineError, InflightError, ModelError, RequestError
 
+logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -17,9 +18,19 @@ class HttpError(RequestError):
         self.status = status
 
 
+def as_told(error: Exception) -> InflightError:
+    """What the client hears of any error. A fault of ours is logged, since its text might quote another's prompt."""
+    if isinstance(error, InflightError):
+        return error
+    logger.error("A request failed unexpectedly.", exc_info=error)
+    return HttpError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
+
+
 def status_of(error: InflightError) -> int:
     if isinstance(error, HttpError):
         return error.status
+    if isinstance(error, ModelError):
+        return 500
     return 503 if isinstance(error, EngineError) else 400
 
 

@@ -31,6 +31,7 @@ class Guard:
         self._on_loopback = on_loopback
         self._api_keys = [_hashed(key.encode()) for key in settings.api_key]
         self._admin_keys = [_hashed(settings.admin_key.encode())] if settings.admin_key else []
+        self._public = ("/health", "/metrics") if settings.public_metrics else ("/health",)
         self._names = {name.lower() for name in ("localhost", settings.host, *settings.allowed_host)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -74,7 +75,7 @@ class Guard:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = _hashed(token.encode("latin-1") if scheme.lower() == "bearer" else b"")
         key, is_admin = _find(given, self._api_keys), _find(given, self._admin_keys) is not None
-        if self._api_keys and key is None and not is_admin and path != "/health":
+        if self._api_keys and key is None and not is_admin and path not in self._public:
             raise HttpError(401, "Send a valid key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
         changes = method not in READING and path.startswith(("/admin", "/reset_prefix_cache"))
         if changes and not is_admin and (self._admin_keys or self._api_keys or not self._on_loopback):

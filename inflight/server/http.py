@@ -74,6 +74,8 @@ class AnswerResponse(Response):
             if not self._answer.view.body.stream:
                 await Response(await self._answer.whole(), media_type=JsonResponse.media_type)(scope, receive, send)
                 return
+            if self._answer.generation.choices[0].request.grammar is not None:
+                await self._answer.generation.peek()  # a grammar that does not compile gets a status of its own
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             async for events in self._answer.stream():
                 await send({"type": "http.response.body", "body": events, "more_body": True})

@@ -74,7 +74,7 @@ class ReplyParser:
     @property
     def is_verbatim(self) -> bool:
         """Whether all that follows is content."""
-        return self._state == self._content and self._calling is None
+        return self._state == self._plain
 
     def _start(self) -> State | None:
         if self._buffer.startswith("<think>"):
@@ -95,14 +95,26 @@ class ReplyParser:
         self._buffer = self._buffer.partition("</think>")[2]
         return self._skipping_space(self._answer)
 
-    def _answer(self) -> State:
-        return self._between_calls if self._calling and not self._calling.format.opener else self._content
+    def _answer(self) -> State | None:
+        if self._calling is None:
+            return self._plain
+        form = self._calling.format
+        if self._calling.amid_text:
+            return self._content if form.opener else self._between_calls
+        # An instance of a schema may hold what looks like a call, so only an answer that begins as one is read as one.
+        starts = self._calling.starts
+        if self._buffer.startswith(starts):
+            return self._between_calls
+        return None if not self._ended and any(each.startswith(self._buffer) for each in starts) else self._plain
+
+    def _plain(self) -> None:
+        self._give("content", len(self._buffer))
 
     def _content(self) -> State | None:
-        if self._calling and self._calling.format.opener:
-            return self._between_calls if self._give_until("content", self._calling.format.opener) else None
-        self._give("content", len(self._buffer))
-        return None
+        assert self._calling
+        if not self._calling.format.opener:
+            return self._plain
+        return self._between_calls if self._give_until("content", self._calling.format.opener) else None
 
     def _between_calls(self) -> State | None:
         assert self._calling

@@ -28,6 +28,7 @@ from inflight.server.reply import Part
 from inflight.server.view import View, encode, new_id
 
 STATELESS = "this server stores nothing, so resend the whole history in input"
+ECHOED = {"instructions", "max_output_tokens", "tools", "parallel_tool_calls", "metadata", "temperature", "top_p"}
 
 
 class Item(Body):
@@ -144,6 +145,8 @@ class ResponsesView(View):
         self.prompts = [turn.prompt]
         self.params = turn.constraint | {"max_tokens": body.max_output_tokens}
         self._parser = turn.parser()
+        text_format = {"type": "text"} | body.text.format.model_dump(by_alias=True, exclude_unset=True)
+        self._echoed = body.model_dump(include=ECHOED) | {"text": {"format": text_format}}
         self._numbers = itertools.count()
         self._events: list[bytes] = []
         self._items: list[Json] = []
@@ -228,16 +231,7 @@ class ResponsesView(View):
         self._events.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), encode(event)))
 
     def _response(self) -> Json:
-        body, choice, prompt_tokens = self.body, self.body.tool_choice, len(self.prompts[0])
-        echoed = {
-            "instructions",
-            "max_output_tokens",
-            "tools",
-            "parallel_tool_calls",
-            "metadata",
-            "temperature",
-            "top_p",
-        }
+        choice, prompt_tokens = self.body.tool_choice, len(self.prompts[0])
         usage = {
             "input_tokens": prompt_tokens,
             "input_tokens_details": {"cached_tokens": self.cached, "cache_write_tokens": 0},
@@ -257,7 +251,6 @@ class ResponsesView(View):
             "usage": usage if self.finished else None,
             "timings": self.timings,
             "store": False,
-            "text": {"format": {"type": "text"} | body.text.format.model_dump(by_alias=True, exclude_unset=True)},
             "tool_choice": {"type": "function", "name": choice.function.name} if choice.function else choice.type,
-            **body.model_dump(include=echoed),
+            **self._echoed,
         }

@@ -60,7 +60,9 @@ async def run_server(engine: AsyncEngine, settings: ServerSettings, listener: so
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)  # or uvicorn would die of the signal once it has drained
         address = f"[{host}]" if ":" in host else host
-        print(f"Serving {settings.model_names[0]} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
+        cache = "" if engine.front.config.head else f", with a cache of {engine.front.limits.kv_cache_tokens:,} tokens,"
+        about = f"{settings.model_names[0]} on {engine.description}{cache}"
+        print(f"Serving {about} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
         await server.serve([listener])
         if engine.failure:
             raise engine.failure

@@ -10,18 +10,19 @@ from typing import TypeVar
 from inflight.engine.async_engine import AsyncEngine, Generation
 from inflight.engine.choice import Choice
 from inflight.engine.front import RequestOptions
-from inflight.engine.outputs import Output
-from inflight.errors import InflightError, RequestError
+from inflight.engine.outputs import Output, answer_bytes
+from inflight.errors import RequestError
 from inflight.params import SamplingParams
 from inflight.server.bodies import GenerationBody, ModelBody, QueuedBody, Sampling
 from inflight.server.conversation import Chat
-from inflight.server.errors import HttpError
+from inflight.server.errors import HttpError, as_told
 from inflight.server.metrics import Metrics
 from inflight.server.settings import ServerSettings
 from inflight.server.view import View, encode
 from inflight.settings import flag
 
 B = TypeVar("B", bound=ModelBody)
+MAX_BIASES = 1 << 20  # each is applied in every step
 
 
 @dataclass(frozen=True)
@@ -52,16 +53,18 @@ class Answer:
     async def stream(self) -> AsyncIterator[bytes]:
         try:
             while batch := await self.generation.read():
-                events = b""
+                events: list[bytes] = []
                 for news in batch:
                     self._count(news)
-                    if news.prompt_logprobs:
-                        events += await self._off_loop(_effort(news), partial(self.view.events, news))
+                    if news.prompt_logprobs or len(news.logprobs) > 1:
+                        yield b"".join([*events, await self._off_loop(_effort(news), partial(self.view.events, news))])
+                        events = []
                     else:
-                        events += self.view.events(news)
-                yield events
-        except InflightError as error:
-            yield self.view.failure(error)
+                        events.append(self.view.events(news))
+                if events:
+                    yield b"".join(events)
+        except Exception as error:
+            yield self.view.failure(as_told(error))
 
     def _count(self, news: Output) -> None:
         self.view.count(news)
@@ -91,14 +94,13 @@ class Service:
     async def answer(self, kind: type[View], raw: bytes, caller: Caller) -> Answer:
         """Raises for a bad request, before anything has been sent."""
         view, choices = await self.engine.off_loop(len(raw), lambda: self._prepare(kind, raw, caller))
-        return Answer(view, await self.submit(choices), caller, self)
+        return Answer(view, self.submit(choices), caller, self)
 
-    async def submit(self, choices: list[Choice]) -> Generation:
-        await self.engine.compile(choices)
+    def submit(self, choices: list[Choice]) -> Generation:
         if self.engine.queue_is_full(self.settings.max_queue_size):
             message = f"The queue is full (--max-queue-size {self.settings.max_queue_size}). Try again shortly."
             raise HttpError(429, message, code="queue_full")
-        return self.engine.submit(choices)
+        return self.engine.submit(choices, self.settings.max_answer_bytes)
 
     def check_limit(self, setting: str, size: int, what: str, param: str) -> None:
         if size > (limit := getattr(self.settings, setting)):
@@ -111,10 +113,15 @@ class Service:
         self._check_limits(body)
         view = kind(body, body.model or self.settings.model_names[0], front, self.chat)
         given = {name: value for name in Sampling.model_fields if (value := getattr(body, name)) is not None}
-        params = SamplingParams(**front.sampling_defaults | given | view.params)
+        params = SamplingParams(**given | view.params)
         if schema := params.json_schema or params.regex or params.grammar:
             size = len(schema if isinstance(schema, str) else encode(schema))
             self.check_limit("max_schema_bytes", size, "The schema's size in bytes", "response_format")
+        prompt_tokens = params.n * sum(map(len, view.prompts))
+        self.check_limit("max_request_tokens", prompt_tokens, "The number of prompt tokens times n", "prompt")
+        if view.echoes:
+            size = answer_bytes(prompt_tokens, params.prompt_logprobs)
+            self.check_limit("max_answer_bytes", size, "The size in bytes of the echoed prompts", "echo")
         return view, front.choices(view.prompts, params, request_options(body, caller, view.id))
 
     def _check_limits(self, body: GenerationBody) -> None:
@@ -123,17 +130,21 @@ class Service:
         self.check_limit("max_stops", len(body.stop), "The number of stops", "stop")
         self.check_limit("max_stops", len(body.stop_token_ids), "The number of stop tokens", "stop_token_ids")
         self.check_limit("max_stop_length", max(map(len, body.stop), default=0), "A stop's length", "stop")
+        if len(body.logit_bias) * body.prompt_count() * body.n > MAX_BIASES:
+            message = f"The entries of logit_bias, times prompts and n, pass the limit of {MAX_BIASES}."
+            raise RequestError(message, "logit_bias", "limit_exceeded")
 
 
 def _effort(output: Output) -> int:
-    """What telling its logprobs costs, in bytes of input that would take as long to tokenize."""
-    return 32 * (len(output.logprobs) + len(output.prompt_logprobs))
+    """What telling it costs, in bytes of input that would take as long to tokenize."""
+    return 32 * (len(output.logprobs) + len(output.prompt_logprobs)) + len(output.token_ids)
 
 
 def request_options(body: QueuedBody, caller: Caller, answer_id: str) -> RequestOptions:
     return RequestOptions(
         priority=body.priority,
         tenant=caller.key_name or (body.user and "user-" + _digest(body.user)[:12]),
+        call=answer_id,
         cache_salt=caller.key_name + (body.cache_salt and ":" + _digest(body.cache_salt)),
         target_ttft_ms=body.target_ttft_ms,
         tags={"answer_id": answer_id, "request_id": caller.request_id},

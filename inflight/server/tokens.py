@@ -30,6 +30,8 @@ def tokenize(service: Service, raw: bytes) -> Json:
     if text is None:
         text = service.chat.render(body.messages, [tool.function for tool in body.tools], body.variables())
     _check_length(service, len(text), "characters")
+    if front.tokenizer.surely_longer(text, limit := max(MAX_CHARACTERS, front.limits.max_seq_len)):
+        raise RequestError(f"The input passes the limit of {limit} tokens.", "prompt", "limit_exceeded")
     special_tokens = not body.messages if body.add_special_tokens is None else body.add_special_tokens
     tokens = front.tokenizer.encode(text, special_tokens)
     return {"count": len(tokens), "max_model_len": front.limits.max_seq_len, "tokens": tokens}

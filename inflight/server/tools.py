@@ -1,11 +1,12 @@
 """How model families write tool calls, and the grammars that hold a model to them."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from inflight.engine.grammar import json_rule
+from inflight.engine.grammars.rules import json_rule
 from inflight.errors import RequestError
 from inflight.server.errors import Json
 from inflight.server.messages import Function, ToolChoice
@@ -55,6 +56,7 @@ class Calling:
     functions: Mapping[str, Function]
     forced: bool
     several: bool
+    amid_text: bool = True  # if not, calls are the whole answer or no part of it
 
     @classmethod
     def of(cls, form: CallFormat, tools: Sequence[Function], choice: ToolChoice, parallel: bool) -> "Calling | None":
@@ -68,6 +70,28 @@ class Calling:
         return (
             cls(form, functions, choice.type == "required", parallel) if functions and choice.type != "none" else None
         )
+
+    @property
+    def enforced(self) -> bool:
+        return self.forced or any(each.strict for each in self.functions.values())
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """How an answer that is a call under a grammar can begin."""
+        return tuple(self.format.begin + self.format.head(name) for name in self.functions)
+
+    def beside(self, constraint: Json) -> "tuple[Json, Calling]":
+        """Keep an answer under `constraint` from being read as a call that no grammar has checked."""
+        if not constraint or self.forced:
+            return constraint, self
+        schema, key = constraint.get("json_schema"), self.format.arguments_key
+        if schema is not None and not self.format.opener and isinstance(listed := schema.get("properties") or {}, dict):
+            # A bare object is this format's call, so the answer must not begin with the two keys that make one.
+            if key in listed and "name" in itertools.takewhile(key.__ne__, listed):
+                message = f"The schema's keys name and {key} would read as a tool call with this model: rename one."
+                raise RequestError(message, "response_format")
+            constraint = {"json_schema": schema | {"properties": listed | {key: listed.get(key, False)}}}
+        return constraint, replace(self, amid_text=False)
 
     @property
     def opening(self) -> str:
@@ -113,16 +137,23 @@ class GrammarWriter:
         calls = f"{self._literal(form.begin)} call more"
         if calling.forced:
             return calls
+        if has_answer and not calling.amid_text and rules["answer"].startswith("/"):  # a regex may admit a call's start
+            starts = " | ".join(map(json.dumps, [*calling.starts, "<think>"]))
+            rules |= {"NO_CALL": f"{rules['answer']} & ~(({starts}) {ANY_TEXT})", "answer": "NO_CALL"}
         if has_answer:
             return f"answer | {calls}"
         if not form.opener:
-            return rf"/[^{{](?s:.*)/ | {self._literal('<|python_tag|>')}? {calls}"
+            # The parser looks for a call behind thinking, white space and glue, so free text has none of them first.
+            lead = "|".join([r"[\s\x1c-\x1f]", *(each.replace("|", r"\|") for each in form.glue)])
+            rules["FREE_TEXT"] = rf"{ANY_TEXT} & ~/(?s:(<think>|({lead})*\{{).*)/"
+            return rf"FREE_TEXT | /\s{{1,4}}/? {self._literal('<|python_tag|>')}? {calls}"
         rules |= self._up_to("preamble", form.opener)
         return f"{ANY_TEXT} | preamble {self._literal(form.begin.removeprefix(form.opener))} call more"
 
     def _up_to(self, name: str, marker: str) -> dict[str, str]:
-        """A rule for any text that ends in `marker`."""
-        return {name if marker in self._markers else f"{name}[lazy]": f"{ANY_TEXT} {self._literal(marker)}"}
+        """A rule for any text that ends in `marker`. The parser reads text, so a marker in plain tokens counts too."""
+        as_token = f" | {ANY_TEXT} {self._literal(marker)}" if marker in self._markers else ""
+        return {name: f"{name}_spelt{as_token}", f"{name}_spelt[lazy]": f"{ANY_TEXT} {json.dumps(marker)}"}
 
     def _literal(self, text: str) -> str:
         parts = re.split(f"({'|'.join(map(re.escape, self._markers))})", text) if self._markers else [text]

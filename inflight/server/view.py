@@ -3,6 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
@@ -20,7 +21,11 @@ LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks; OpenAI's
 
 
 def encode(value: Any) -> bytes:
-    """JSON in ASCII, since some clients split lines on U+2028 and its like."""
+    """JSON in ASCII, since some clients split lines on U+2028 and its like.
+
+    An iterator is written as a list, an item at a time. A large answer is given so, since it then takes little memory
+    and lets other threads run.
+    """
     return to_json(value, ensure_ascii=True, inf_nan_mode="null")
 
 
@@ -47,6 +52,7 @@ class View(ABC):
     id_prefix: ClassVar[str]
     prompts: list[list[int]]
     params: Json  # arguments of SamplingParams, beside those that every route has
+    echoes = False  # whether the answer repeats the prompts
 
     def __init__(self, body: Any, model: str, front: Front, chat: Chat) -> None:
         self.body = body
@@ -95,7 +101,7 @@ class ChoicesView(View):
         return True
 
     def whole(self, outputs: list[Output]) -> Json:
-        choices = [self.choice(output, False) for output in outputs]
+        choices = (self.choice(output, False) for output in outputs)
         return self._envelope(False, choices) | {"usage": self._usage(), "timings": self.timings}
 
     def events(self, news: Output) -> bytes:
@@ -121,7 +127,7 @@ class ChoicesView(View):
         head, _, tail = encode(chunk).rpartition(b'"<text>"')
         return b"data: " + head, tail + b"\n\n"
 
-    def _envelope(self, streamed: bool, choices: list[Json]) -> Json:
+    def _envelope(self, streamed: bool, choices: Iterable[Json]) -> Json:
         name = self.object_names[streamed]
         return {"id": self.id, "object": name, "created": self.created, "model": self.model, "choices": choices}
 

@@ -11,6 +11,7 @@ from inflight.cli.main import app
 from inflight.engine.build import LoopSettings, build_loop
 from inflight.engine.cost_fit import fit_costs
 from inflight.engine.cost_model import Costs, Profile, load_profile
+from inflight.engine.loop import Grammars
 from inflight.scheduler.request import Request
 from inflight.scheduler.step_time import Work
 from tests.scheduler.harness import drain, run_rows, tokens_of
@@ -123,7 +124,7 @@ def test_a_misspelt_profile_gets_a_suggestion():
 
 
 def test_filler_is_in_the_vocabulary_has_logprobs_and_obeys_a_grammar(tiny_model):
-    class OnlySeven:
+    class OnlySeven(Grammars):
         def masks(self, step):
             return {entry: np.array([1 << 7] + [0] * 9, np.int32) for entry, id in enumerate(step.ids) if id == "bound"}
 

@@ -18,7 +18,7 @@ from inflight.check.correctness import checked_step
 from inflight.check.host import generating_loop
 from inflight.check.subject import FP8
 from inflight.engine import graphs, model_runner
-from inflight.engine.loop import Loop
+from inflight.engine.loop import Grammars, Loop
 from inflight.engine.model_runner import ModelRunner
 from inflight.engine.selftest import verify_kernels
 from inflight.errors import InflightError
@@ -64,7 +64,7 @@ def requests(count, longest, outputs, prefix=0, params=PARAMS):
     ]
 
 
-class EvenTokens:
+class EvenTokens(Grammars):
     """A grammar for request 5."""
 
     def masks(self, step):

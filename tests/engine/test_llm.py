@@ -1,8 +1,10 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
@@ -14,7 +16,8 @@ import torch
 import transformers
 
 from inflight import LLM, InflightError, RequestError, SamplingParams
-from inflight.engine.process import EngineError
+from inflight.errors import EngineError
+from tests.support import save_tiny_model
 
 GREEDY = SamplingParams(max_tokens=8, temperature=0)
 
@@ -43,11 +46,36 @@ def test_each_prompt_may_have_its_own_params_and_answers_come_in_order(llm):
     assert llm.generate([]) == []
 
 
-def test_with_no_params_the_models_own_defaults_apply(tiny_model, tmp_path):
+def test_a_field_left_unset_follows_the_model(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text('{"top_k": 1}', encoding="utf-8-sig")
     llm = LLM(tmp_path, backend="reference", max_seq_len=12)
-    assert llm.generate([5])[0].token_ids == llm.generate([5], SamplingParams(temperature=0))[0].token_ids
+    given = [None, SamplingParams(seed=1), SamplingParams(temperature=0), SamplingParams(seed=1, top_k=0)]
+    nothing, seeded, greedy, overridden = (llm.generate([5], params)[0].token_ids for params in given)
+    assert nothing == seeded == greedy != overridden
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("params", [GREEDY, SamplingParams(max_tokens=2, logit_bias={5: 1})])
+def test_an_overflow_at_an_earlier_position_fails_the_request(tmp_path, backend, params):
+    model = save_tiny_model(tmp_path)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 0
+        model.model.embed_tokens.weight[16, 0] = 100
+        model.model.layers[0].input_layernorm.weight[0] = 3e38
+    model.save_pretrained(tmp_path)
+    with LLM(tmp_path, backend=backend) as llm:
+        for prompt in ([20, 16], [16, 20, 21]):
+            with pytest.raises(InflightError, match="not finite"):
+                llm.generate(prompt, params)
+
+
+def test_a_requests_own_fault_after_a_failed_step_is_still_its_own(llm, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(EngineError):
+        patch.setattr(llm.loop.runner, "launch", Mock(side_effect=MemoryError))
+        llm.generate("Hi", GREEDY)
+    with pytest.raises(RequestError):
+        llm.generate("Hi", SamplingParams(regex="("))
 
 
 def test_a_stop_string_ends_the_sequence(llm):
@@ -173,6 +201,29 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     assert pool.map_async(answer, [False, True]).get(60) == [expected] * 2
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_fork_within_another_threads_step_raises_in_the_child(llm, monkeypatch):
+    def launch(step):
+        in_step.set()
+        forked.wait()
+        real(step)
+
+    in_step, forked, real = threading.Event(), threading.Event(), llm.loop.runner.launch
+    monkeypatch.setattr(llm.loop.runner, "launch", launch)
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(llm.generate, "Hi", GREEDY)
+        in_step.wait()
+        if not (child := os.fork()):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            try:
+                llm.generate("Hi", GREEDY)
+            finally:
+                os._exit("forked" not in str(sys.exception()))
+        forked.set()
+        assert len(answer.result()[0].token_ids) == 8
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_closing_a_stream_aborts_it(llm):

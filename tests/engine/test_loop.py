@@ -4,6 +4,8 @@ import pytest
 
 from inflight import InflightError, RequestError
 from inflight.engine.build import LoopSettings, build_loop
+from inflight.engine.loop import Grammars
+from inflight.errors import EngineError
 from inflight.scheduler.request import Request
 from inflight.scheduler.step import StepResult
 from tests.scheduler.harness import answer, drain, tokens_of, toy_loop
@@ -33,6 +35,7 @@ def test_a_runner_that_raises_fails_the_running_and_spares_the_waiting(depth, me
     delattr(loop.runner, method)
     updates += drain(loop)
     assert endings(updates) == ["error", "error", "length", "length"]
+    assert {type(update.error) for update in updates if update.error} == {EngineError}
     assert tokens_of(updates, "3") == answer(REQUESTS[3])
     assert loop.stats().blocks_used == loop.stats().failed_steps == 0
 
@@ -55,7 +58,7 @@ def test_a_request_ended_with_a_step_in_flight_keeps_its_blocks_until_that_is_do
 
 
 def test_at_depth_two_masks_are_asked_for_after_the_step_before_is_heard():
-    class Listener:
+    class Listener(Grammars):
         def masks(self, step):
             heard.append(f"mask {step.number}")
             return {}

@@ -53,6 +53,10 @@ def test_what_cannot_be_split_is_refused_by_name(tiny_model):
         LLM("sentence-transformers/all-MiniLM-L6-v2", tp_size=2)
 
 
+def ranks_among(processes):
+    return [each for each in processes if each.status() != "zombie" and ".ranks" in " ".join(each.cmdline())]
+
+
 def test_two_ranks_answer_as_one_process_does_until_one_dies():
     """The real model has 9 heads on 3 key heads. Its prompts are chunked, and drafts and a grammar pass through."""
     prompts = ["The capital of France is", "one two three four " * 12, "def fibonacci(n):"]
@@ -65,7 +69,7 @@ def test_two_ranks_answer_as_one_process_does_until_one_dies():
     with LLM(MODEL, tp_size=2, **settings) as llm:
         assert [each.token_ids for each in llm.generate(prompts, params)] == expected
         assert llm.loop.stats().accepted_draft_tokens
-        (rank,) = set(psutil.Process().children()) - before
+        (rank,) = ranks_among(set(psutil.Process().children()) - before)
         rank.kill()
         with pytest.raises(InflightError):
             llm.generate(prompts, params)
@@ -107,7 +111,7 @@ def test_graphs_are_gone_before_the_group_is_aborted(tiny_model, monkeypatch, en
 
 def test_a_dead_rank_fails_running_and_waiting_requests_and_ends_the_server(tiny_chat_model):
     with Server(tiny_chat_model, "--tp-size", 2, "--max-batch-size", 1) as server, ExitStack() as replies:
-        (rank,) = server.engine.children()
+        (rank,) = ranks_among(server.engine.children())
         rank.suspend()  # rank 0 will be waiting for it, in the middle of a step
         try:
             opening = (server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}) for _ in range(2))

@@ -186,3 +186,14 @@ def test_chatqna_answers_from_the_documents(embedder, reranker, tmp_path, unused
                 assert refusal.status_code == 400 and "top_p" in refusal.text
             finally:
                 app.kill()
+
+
+def test_a_huge_input_takes_memory_in_proportion_to_the_window(embedder):
+    before = embedder.peak_memory()
+    text = " " * 6200 + "!" * 4_000_000
+    assert embedder.refusal(EMBEDDINGS, input=text)["code"] == "context_length_exceeded"
+    assert vectors(embedder.post(EMBEDDINGS, input=text, overflow="truncate")) == vectors(
+        embedder.post(EMBEDDINGS, input="!" * 254)
+    )
+    assert "--max-answer-bytes" in embedder.refusal(EMBEDDINGS, input=text, overflow="split")["message"]
+    assert embedder.peak_memory() - before < 300 << 20

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from inflight import Policy, RequestError, SamplingParams
+from inflight.engine.loop import Grammars
 from inflight.errors import InflightError
 from inflight.scheduler.policies import BUILT_IN
 from inflight.scheduler.request import Request
@@ -16,6 +17,7 @@ class Hostile(Policy):
     def __init__(self, rng):
         self.rng = rng
         self.reorder = rng.choice(["never", "front", "tenants", 7])
+        self.seat_share = rng.choice([None, 0.25, -1, "x"])
         self.contexts_first = rng.random() < 0.5
 
     def nonsense(self, *seen):
@@ -30,7 +32,7 @@ class Hostile(Policy):
             return self.rng.choice(seen[0])
         return self.rng.choice([0, 0, 1, -5, 2.5, 10**400, math.inf, -math.inf, math.nan, None, "x", [], object()])
 
-    order = admits = charge = share = context_tokens = victim = observe = finished = nonsense
+    order = admits = charge = share = context_tokens = victim = preempt = observe = finished = nonsense
 
 
 class Stubborn(Policy):
@@ -48,6 +50,37 @@ class Stubborn(Policy):
     def victim(self, running):
         return running[0]
 
+    def preempt(self, waiting, running):
+        return running[0]
+
+
+class FitfulGrammars(Grammars):
+    """Masks come at random: in time, late, or while their sequences sit steps out."""
+
+    def __init__(self, rng):
+        self.rng, self.held, self.pending = rng, [], []
+
+    def hold(self, id, event):
+        if id not in self.held:
+            self.held.append(id)
+            self.pending.append((id, event))
+
+    def add(self, request):
+        if self.rng.random() < 0.2:
+            self.hold(request.id, "held")
+
+    def masks(self, step):
+        for entry in step.sampled:
+            if entry not in step.drafts and self.rng.random() < 0.1:
+                self.hold(step.ids[entry], self.rng.choice(["held", "late"]))
+        return {}
+
+    def events(self):
+        if self.held and self.rng.random() < 0.3:
+            self.pending.append((self.held.pop(self.rng.randrange(len(self.held))), "ready"))
+        events, self.pending = self.pending, []
+        return events
+
 
 def random_request(rng, id):
     prompt = [rng.randint(0, 1)] * rng.choice([0, 4, 9]) + [rng.randrange(12) for _ in range(rng.randint(1, 8))]
@@ -63,6 +96,7 @@ def random_request(rng, id):
         reads_cache=not scored,
         priority=rng.choice([0, 0, 1]),
         tenant=rng.choice("abc"),
+        call=rng.choice(["", "x", "x", "y"]),
     )
 
 
@@ -97,6 +131,7 @@ def stir(rng, loop, requests):
 def play(rng, policy):
     loop = toy_loop(
         rng.choice([1, 2]),
+        FitfulGrammars(rng) if rng.random() < 0.5 else None,
         policy=policy,
         prefix_cache=rng.random() < 0.7,
         block_size=rng.choice([1, 2, 4]),

@@ -19,6 +19,12 @@ MISTRAL_TEMPLATE = """{{ bos_token }}{% if tools %}[AVAILABLE_TOOLS]{{ tools | t
 {%- elif m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}{{ eos_token }}
 {%- else %}{{ m.content }}{{ eos_token }}{% endif %}
 {%- endfor %}"""
+# Like Mistral Nemo's in where it puts the system prompt. It also forgets every tool result but a last one.
+NEMO_TEMPLATE = """{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}
+{%- for m in messages if m.role != 'system' %}
+{%- if m.role == 'user' and loop.last and messages[0].role == 'system' %}{{ messages[0].content }} | {% endif %}
+{%- if m.tool_calls %}[TOOL_CALLS]{% elif m.role != 'tool' or loop.last %}{{ m.content }}{% endif %}
+{%- endfor %}"""
 LLAMA_TEMPLATE = """{% if tools %}Environment: ipython {{ tools | tojson }}{% endif %}
 {%- for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"""
 # Like Qwen3's, or with `open_thought` like DeepSeek-R1's.

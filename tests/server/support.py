@@ -89,6 +89,10 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    def peak_memory(self, pid=None):
+        """Of the front, by default."""
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid or self.process.pid}/status").read_text())[1]) << 10
+
     def steps(self):
         return [json.loads(line) for line in self._step_log.read_text().split("\n")[:-1]]
 

@@ -136,7 +136,25 @@ def test_when_the_engine_dies_open_requests_get_errors_and_the_server_exits(base
         assert [each["type"] for each in events_of(read_to_end(response).decode())[-2:]] == ["error", "response.failed"]
         with contextlib.suppress(httpx.TransportError):
             assert server.http.get("/health").status_code == 503
-        assert server.process.wait(60) == 1 and "died" in server.log()
+        assert server.process.wait(60) == 1 and "died of SIGKILL" in server.log()
+
+
+def test_a_suspended_engine_is_unwell_and_one_that_stays_stuck_ends_the_server(base_model):
+    def health():
+        return server.http.get("/health").status_code
+
+    with Server(base_model, "--step-time", 0.01, "--step-timeout", 3) as server:
+        assert "on a cost model, with a cache of 4,194,304 tokens" in server.log()
+        server.engine.suspend()
+        wait_for(lambda: health() == 503)
+        assert "suspended" in server.refusal(COMPLETIONS, 503, prompt="Go")["message"]
+        server.engine.resume()
+        wait_for(lambda: health() == 200)
+        with server.send(COMPLETIONS, **ENDLESS) as stuck:
+            server.wait_until(running=1)
+            server.engine.suspend()
+            assert b"--step-timeout" in read_to_end(stuck)
+        assert server.process.wait(60) == 1
 
 
 def test_a_model_with_no_tokenizer_takes_ids_and_its_engine_does_not_outlive_a_killed_server():
@@ -161,7 +179,8 @@ def test_sigterm_refuses_new_work_lets_streams_finish_and_ends_the_rest_at_the_d
         server.wait_until(running=1)
         short = server.send(COMPLETIONS, prompt="Go", max_tokens=10, stream=True)
         short.recv(1)
-        server.process.send_signal(signal.SIGTERM)
+        for process in (server.process, server.engine, *server.engine.children()):  # as systemd does
+            process.send_signal(signal.SIGTERM)
         wait_for(refuses)
         assert events_of(read_to_end(short).decode())[-1] == "[DONE]"
         assert "shutting down" in events_of(read_to_end(long).decode())[-1]["error"]["message"]

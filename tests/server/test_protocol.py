@@ -71,8 +71,6 @@ OBJECT, TEXT_TOOL = {"type": "json_object"}, {"function": {"name": "say", "param
         (CHAT, {"messages": HELLO, "structured_outputs": {"json_object": True}}, "json_object"),
         (CHAT, {"messages": HELLO, "structured_outputs": {"json": "[" * 50_000}}, "schema is not valid JSON"),
         (CHAT, {"messages": HELLO, "structured_outputs": {"json": r'{"const": "\ud800"}'}}, "schema is not valid JSON"),
-        (CHAT, {"messages": HELLO, "structured_outputs": {"json": {"pattern": "^(?!x)"}}}, "look-around"),
-        (CHAT, {"messages": HELLO, "structured_outputs": {"json": {"$ref": "#"}}}, "no token can continue"),
         (CHAT, {"messages": HELLO, "modalities": ["text", "audio"]}, "audio"),
         (CHAT, {"messages": HELLO, "functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"messages": HELLO, "tools": [{"type": "custom", "custom": {}}]}, "custom"),

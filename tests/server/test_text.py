@@ -4,7 +4,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from tests.server.support import CHAT, COMPLETIONS, HELLO, saying
+from tests.server.support import CHAT, COMPLETIONS, HELLO, read_to_end, saying
 
 EMOJI = "naïve 🦜 日本語 👩‍👩‍👧!"
 
@@ -121,19 +121,17 @@ def test_prompt_logprobs_are_whole_across_chunks_and_after_a_cache_hit(tiny):
 
 
 def test_prompt_logprobs_do_not_hold_logits_for_the_whole_prompt(real):
-    def peak():
-        with open(f"/proc/{real.engine.pid}/status") as status:  # noqa: PTH123
-            return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
-
-    pytest.importorskip("psutil._pslinux")
-    before = peak()
+    before = real.peak_memory(real.engine.pid)
     real.post(COMPLETIONS, prompt=list(range(1000, 2500)), max_tokens=0, echo=True, logprobs=1)
-    assert peak() - before < 1500 * 49152 * 4
+    assert real.peak_memory(real.engine.pid) - before < 1500 * 49152 * 4
 
 
-def test_a_logprob_that_is_not_finite_is_valid_json(tiny):
-    table = tiny.stream(COMPLETIONS, prompt=[16, 20], max_tokens=0, echo=True, logprobs=1)[0]["choices"][0]["logprobs"]
-    assert table["token_logprobs"] == [None, -9999.0]
+def test_logits_that_are_not_finite_fail_their_request_alone(tiny):
+    with tiny.send(COMPLETIONS, prompt=[20], max_tokens=100, ignore_eos=True) as neighbour:
+        for asking in ({"max_tokens": 4}, {"max_tokens": 0, "echo": True, "logprobs": 1}):
+            assert "not finite" in tiny.refusal(COMPLETIONS, 500, prompt=[16, 20], **asking)["message"]
+        assert read_to_end(neighbour).startswith(b"HTTP/1.1 200")
+    assert tiny.http.get("/health").status_code == 200
 
 
 def test_stale_nan_in_a_reused_block_is_never_read(tiny):

@@ -6,8 +6,21 @@ import socket
 import jsonschema
 import pytest
 
-from tests.server.models import LLAMA_TEMPLATE, THINKING_TEMPLATE, save_sentencepiece_model
-from tests.server.support import CHAT, CITY, CLOCK, HELLO, RESPONSES, WEATHER, Server, joined, read_to_end, saying
+from tests.server.models import LLAMA_TEMPLATE, NEMO_TEMPLATE, THINKING_TEMPLATE, save_sentencepiece_model
+from tests.server.support import (
+    CHAT,
+    CITY,
+    CLOCK,
+    HELLO,
+    RESPONSES,
+    WEATHER,
+    Server,
+    joined,
+    read_to_end,
+    saying,
+    wait_for,
+)
+from tests.support import chain_of_references
 
 NAMED = {"type": "function", "function": {"name": "get_weather"}}
 CALL = '{"name": "get_weather", "arguments": {"city": "Paris", "note": "a } and a \\" "}}'
@@ -72,6 +85,14 @@ def test_a_template_that_knows_tools_gets_them_in_its_own_way(keyed):
     prompt = prompt_of(keyed, messages=[{"role": "system", "content": "Be brief."}, *HISTORY], tools=[WEATHER])
     assert "[AVAILABLE_TOOLS]" in prompt and "<tools>" not in prompt
     assert "[INST] Be brief.\n\nHello[/INST]" in prompt and "[TOOL_RESULTS]Sunny" in prompt
+
+
+def test_a_system_prompt_survives_a_template_that_shows_it_only_before_a_last_user_turn(templated):
+    with templated(NEMO_TEMPLATE) as server:
+        system = {"role": "system", "content": "Be brief."}
+        assert "Be brief. | Hello" in prompt_of(server, messages=[system, *HELLO], tools=[WEATHER])
+        assert "Be brief." in prompt_of(server, messages=[system, *HISTORY], tools=[WEATHER])
+        assert "leave out" in server.refusal(CHAT, messages=[*HISTORY, *HISTORY], tools=[WEATHER])["message"]
 
 
 @pytest.mark.parametrize("server", ["tiny", "keyed", "llama", "thinker"])
@@ -200,14 +221,42 @@ def test_json_mode_gives_an_object(tiny):
 
 
 @pytest.mark.parametrize(
-    "schema",
-    [{"type": "banana"}, {"$ref": "#/missing"}, {"$ref": "#"}, {"type": "integer", "minimum": 2, "maximum": 1}],
+    ("schema", "named"),
+    [
+        ({"type": "banana"}, "banana"),
+        ({"$ref": "#/missing"}, "missing"),
+        ({"$ref": "#"}, "no token can continue"),
+        ({"pattern": "^(?!x)"}, "look-around"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"enum": [1234567890123456789]}, "2^53"),
+        ({"type": "integer", "minimum": 2**53 + 1}, "2^53"),
+        (chain_of_references(2500), "nested too deeply"),
+    ],
 )
-def test_a_schema_that_does_not_compile_gets_400(paced, schema):
-    assert (
-        paced.refusal(CHAT, messages=HELLO, stream=True, response_format=schema_format(schema))["code"]
-        == "invalid_schema"
-    )
+def test_a_schema_that_does_not_compile_gets_400_and_no_step(paced, schema, named):
+    before = len(paced.logged("started"))
+    refusal = paced.refusal(CHAT, messages=HELLO, stream=True, response_format=schema_format(schema))
+    assert refusal["code"] == "invalid_schema" and named in refusal["message"]
+    assert len(paced.logged("started")) == before and paced.http.get("/health").status_code == 200
+
+
+def test_a_compile_ends_with_its_client(paced):
+    def compiling():
+        return set(fork_server.children()) - before
+
+    (fork_server,) = paced.engine.children()
+    before = set(fork_server.children())
+    with paced.send(CHAT, messages=HELLO, structured_outputs={"regex": "a?" * 50_000}):
+        wait_for(compiling)
+    paced.wait_until_idle()
+    wait_for(lambda: not compiling())
+    assert paced.logged("finished")[-1]["reason"] == "abort"
+
+
+def test_a_string_that_spells_a_special_token_is_text(tiny):
+    for text in ("a<|im_end|>b", "<|endoftext|>"):
+        assert json.loads(answer_of(tiny, response_format=schema_format({"enum": [text]}))["text"]) == text
+        assert answer_of(tiny, **saying(text))["text"] == text
 
 
 def test_a_grammar_that_has_no_way_on_is_the_requests_fault(tiny):

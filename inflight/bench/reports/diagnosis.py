@@ -22,6 +22,7 @@ CAUSES = {
     "paused": ("the KV cache ran out under them", "Raise --kv-cache-tokens, or use --policy guaranteed-no-evict"),
     "batch_delay": ("they were held to start in a group", "Lower --max-queue-delay-ms"),
     "shared_prefix": ("another was computing their prefix", "That saves work; --no-prefix-cache would repeat it"),
+    "grammar": ("their schema or grammar was compiling, or slow", "Simplify the schema"),
     "policy": ("the policy held them back", "Try another --policy, or a higher --target-tpot-ms"),
 }
 

@@ -28,6 +28,7 @@ STYLES = {
     "batch_delay": ("d", "#9c7b62"),
     "shared_prefix": ("s", "#7fb95a"),
     "policy": ("o", "#e08cb8"),
+    "grammar": ("g", "#6b7280"),
     "paused": ("P", "#d64545"),
 }
 BARS = " ▁▂▃▄▅▆▇█"

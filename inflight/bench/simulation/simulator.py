@@ -155,7 +155,8 @@ class _Simulator:
 
     def _finish(self, update: Update, now: float) -> None:
         outcome = self._outcomes[update.id]
-        outcome.finish, outcome.cached_tokens, outcome.failure = now, update.cached_tokens, update.error
+        outcome.finish, outcome.cached_tokens = now, update.cached_tokens
+        outcome.failure = str(update.error) if update.error else None
         outcome.output_tokens = len(outcome.token_times) if update.tokens else 0
         if timings := update.timings:
             outcome.waited_for = {str(cause): ms for cause, ms in timings.waited_for.items()}

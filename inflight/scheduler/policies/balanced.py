@@ -14,6 +14,7 @@ class Balanced(LikelyNeed):
     The constants are about what people will wait for. What a step costs on this model and device is learnt.
     """
 
+    seat_share = 1 / 8
     PATIENCE = 3.0  # seconds: a prompt twice as long counts as arriving this much later
     PACE = 0.05  # seconds a token, if no target is set: faster than anyone reads
     CHUNK = 512  # where that pace leaves less, contexts get the time of this many tokens at the start of a prompt

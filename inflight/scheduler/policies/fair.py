@@ -1,6 +1,7 @@
 """After the Virtual Token Counter."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from inflight.scheduler.policies.likely_need import LikelyNeed
 from inflight.scheduler.policy import RequestView, StepReport
@@ -10,6 +11,7 @@ class Fair(LikelyNeed):
     """Serve the tenant with the least service: 1 a prompt token, 2 an output token."""
 
     reorder = "tenants"
+    seat_share = 1 / 8
     REMEMBERED = 10_000  # idle tenants
 
     def __init__(self) -> None:
@@ -26,6 +28,13 @@ class Fair(LikelyNeed):
             ahead = max(self._prompts[tenant], self._floor - 2 * self._outputs[tenant])  # no credit for idle time
             self._open[request.id], self._prompts[tenant] = (tenant, ahead), ahead + request.prompt_tokens
         return self._open[request.id][1] + 2 * self._outputs[tenant]
+
+    def preempt(self, waiting: RequestView, running: Sequence[RequestView]) -> RequestView | None:
+        """A tenant with no seat takes one from the tenant with the most."""
+        if any(each.tenant == waiting.tenant for each in running):
+            return None
+        tenant, seats = Counter(each.tenant for each in running).most_common(1)[0]
+        return next(each for each in reversed(running) if each.tenant == tenant) if seats > 1 else None
 
     def observe(self, step: StepReport) -> None:
         self._outputs.update(each.tenant for each in step.generation())

@@ -1,0 +1,1 @@
+"""Structured output: from a schema or a pattern to the tokens that a sequence may take next."""

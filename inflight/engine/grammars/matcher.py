@@ -1,0 +1,94 @@
+"""One grammar's process. llguidance can crash, or take minutes and gigabytes, so nothing else lives here.
+
+The engine sends a grammar with the seconds that compiling may take, and then rounds of tokens. Each message gets one
+`Reply`. When a limit is passed the kernel ends the process, and the signal tells which limit it was.
+"""
+
+import os
+import resource
+import signal
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import psutil
+
+from inflight.engine.channel import messages_from, pack
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+COMPILE_BYTES = 256 << 20
+RUNNING_BYTES = 512 << 20  # for all of its sequences together
+MASK_SECONDS = 2  # like all times here, of processor time, so a busy machine fails nothing
+COSTLY_MASK_SECONDS = 0.02  # after which the process gives way to the model's threads
+
+Round = Mapping[str, Sequence[int] | None]  # by sequence: its new tokens, or None once it has ended
+
+
+class Reply(NamedTuple):
+    masks: dict[str, bytes | str]  # by sequence, the next mask or an error; after compiling, the first under ""
+    memory: int  # bytes beyond those shared with the fork server
+
+
+def serve(engine: socket.socket, tokenizer: "LLTokenizer") -> None:
+    from llguidance import LLMatcher, LLParserLimits
+
+    messages, process = messages_from(engine), psutil.Process()
+    shared = process.memory_info().vms
+    grammar, seconds = next(messages)
+    _limit_memory(shared + COMPILE_BYTES)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    start = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    masks = {"": _mask(start, tokenizer)}
+    _limit_memory(shared + RUNNING_BYTES)
+    matchers: dict[str, LLMatcher] = {}
+    while True:
+        engine.sendall(pack(Reply(masks, process.memory_info().vms - shared)))
+        masks = _advance(matchers, next(messages), start, tokenizer)
+
+
+def _advance(
+    matchers: "dict[str, LLMatcher]", tokens: Round, start: "LLMatcher", tokenizer: "LLTokenizer"
+) -> dict[str, bytes | str]:
+    masks: dict[str, bytes | str] = {}
+    distinct: dict[bytes | str, bytes | str] = {}  # pickle sends an object once, however often it is used
+    for id, new in tokens.items():
+        if new is None:
+            matchers.pop(id, None)
+            continue
+        signal.setitimer(signal.ITIMER_PROF, MASK_SECONDS)
+        began = time.process_time()
+        if id not in matchers:
+            matchers[id] = start.deep_copy()
+        matchers[id].consume_tokens(list(new))
+        mask = _mask(matchers[id], tokenizer)
+        masks[id] = distinct.setdefault(mask, mask)
+        if time.process_time() - began > COSTLY_MASK_SECONDS:
+            os.nice(max(0, 5 - os.nice(0)))
+    return masks
+
+
+def _mask(matcher: "LLMatcher", tokenizer: "LLTokenizer") -> bytes | str:
+    mask = matcher.compute_bitmask()
+    if matcher.is_error():
+        return _reason(matcher)
+    allowed = int.from_bytes(mask, "little")
+    if allowed.bit_count() != 1 or matcher.validate_tokens([allowed.bit_length() - 1]):
+        return mask
+    # Where only one text can follow, llguidance has the tokenizer spell it. That goes wrong if the tokenizer
+    # normalizes the text, or takes it for the name of a special token.
+    forced = matcher.compute_ff_bytes()[:64].decode(errors="ignore")
+    return (1 << tokenizer.greedy_tokenize(forced)[0]).to_bytes(len(mask), "little") if forced else mask
+
+
+def _reason(matcher: "LLMatcher") -> str:
+    """The first line, and the one that says what is wrong with a regex. The others quote the grammar."""
+    first, *rest = matcher.get_error().replace("NoExtensionBias", "no token can continue it").split("\n")
+    return first[:300] + "".join(line.removeprefix("error:")[:200] for line in rest if line.startswith("error:"))
+
+
+def _limit_memory(size: int) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (size if most == resource.RLIM_INFINITY else min(size, most), most))

@@ -1,0 +1,298 @@
+"""The engine's side of the grammars: a process for each, and the masks that come back.
+
+A step is planned as if its masks will be in time, since they are computed during its forward pass and nearly always
+are. The sequences of a grammar that has kept a step waiting sit steps out instead, until their masks have come.
+"""
+
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from inflight.engine.channel import Unpacker, pack
+from inflight.engine.grammars.fork_server import ForkServer, Vocabulary
+from inflight.engine.grammars.matcher import COMPILE_BYTES, MASK_SECONDS, RUNNING_BYTES, Reply
+from inflight.engine.loop import GrammarEvent
+from inflight.engine.runner import Masks
+from inflight.errors import RequestError
+from inflight.host import available_memory
+from inflight.scheduler.request import Request, Update
+from inflight.scheduler.step import Step
+
+# Each grammar first gets a short try. One that needs more starts again in a lane of its own, so it delays no usual one.
+QUICK_SECONDS, COMPILE_SECONDS = 0.5, 10.0
+COMPILING_AT_ONCE = {QUICK_SECONDS: 2, COMPILE_SECONDS: 1}
+SLOW_SECONDS, LATE_SECONDS = 0.01, 0.1  # a step's wait that marks a grammar as slow, and the longest that it waits
+SLOW_ROUNDS = 64  # for which the mark lasts
+MOST_PROCESSES, MOST_IDLE = 512, 16
+PROCESS_BYTES = 2 << 20  # that a fork costs before it allocates anything
+
+
+@dataclass(eq=False)
+class Grammar:
+    key: tuple[str, str]  # the cache salt, so that one API key's load cannot fail another's requests; and the text
+    seconds: float = QUICK_SECONDS
+    sequences: set[str] = field(default_factory=set)
+    first_mask: bytes | None = None  # once compiled
+    unsent: dict[str, Sequence[int] | None] = field(default_factory=dict)
+    slow_rounds: int = 0
+    memory: int = 0
+    # While it has a process:
+    server: ForkServer | None = None
+    number: int = 0
+    channel: socket.socket | None = None
+    unpacker: Unpacker = field(default_factory=Unpacker)
+
+
+class GrammarPool:
+    """Implements `Grammars`. No process starts until `start` is called, or a request has a grammar."""
+
+    def __init__(self, vocabulary: Callable[[], Vocabulary | None]) -> None:
+        self._vocabulary = vocabulary
+        self._reset()
+
+    def _reset(self) -> None:
+        self._server: ForkServer | None = None
+        self._budget = 0  # bytes, for all the processes
+        self._grammars: dict[tuple[str, str], Grammar] = {}
+        self._unstarted: dict[float, dict[Grammar, None]] = {seconds: {} for seconds in COMPILING_AT_ONCE}
+        self._alive: set[Grammar] = set()
+        self._idle: dict[Grammar, None] = {}  # alive and unused, the oldest first
+        self._busy: dict[int, Grammar] = {}  # those that owe a reply, by file descriptor
+        self._inbox = select.poll()
+        self._grammar_of: dict[str, Grammar] = {}  # by sequence, like the next two
+        self._masks: dict[str, bytes] = {}
+        self._held: set[str] = set()
+        self._events: list[GrammarEvent] = []
+
+    def start(self) -> ForkServer:
+        if self._server is None or self._server.process.poll() is not None:
+            if (vocabulary := self._vocabulary()) is None:
+                raise RequestError("Structured output needs a model with a tokenizer and an EOS token.")
+            self._server, self._budget = ForkServer(vocabulary), max(RUNNING_BYTES, available_memory() // 8)
+        return self._server
+
+    def add(self, request: Request) -> None:
+        if request.grammar is None:
+            return
+        if (key := (request.cache_salt, request.grammar)) not in self._grammars:
+            self._grammars[key] = Grammar(key)
+            self._unstarted[QUICK_SECONDS][self._grammars[key]] = None
+        grammar = self._grammar_of[request.id] = self._grammars[key]
+        grammar.sequences.add(request.id)
+        self._idle.pop(grammar, None)
+        if grammar.first_mask is None:
+            self._hold(request.id)
+        else:
+            self._masks[request.id] = grammar.first_mask
+
+    def compile_some(self) -> bool:
+        """Wait a moment for the grammars that are compiling. Returns whether there were any."""
+        self._start_compiling()
+        compiling = any(each.first_mask is None for each in self._busy.values())
+        self._receive(LATE_SECONDS if compiling else 0)
+        return compiling
+
+    def events(self) -> list[GrammarEvent]:
+        if self._grammar_of:
+            self._receive(0)
+            self._start_compiling()
+        events, self._events = self._events, []
+        return events
+
+    def masks(self, step: Step) -> Masks:
+        if not self._grammar_of:
+            return {}
+        ids = {entry: step.ids[entry] for entry in step.sampled if step.ids[entry] in self._grammar_of}
+        missing = self._wait_for(ids.values(), SLOW_SECONDS)
+        for id in missing:
+            self._grammar_of[id].slow_rounds = SLOW_ROUNDS
+        for id in self._wait_for(missing, LATE_SECONDS - SLOW_SECONDS):
+            self._hold(id, late=True)
+        ready = {entry: id for entry, id in ids.items() if id in self._masks}
+        for id in ready.values():
+            if self._grammar_of[id].slow_rounds:
+                self._hold(id)
+        return {entry: np.frombuffer(self._masks[id], np.int32) for entry, id in ready.items()}
+
+    def advance(self, updates: Sequence[Update]) -> None:
+        if not self._grammar_of:
+            return
+        moved = set()
+        for update in updates:
+            if (grammar := self._grammar_of.get(update.id)) is not None:
+                moved.add(grammar)
+                self._masks.pop(update.id, None)
+                grammar.unsent[update.id] = None if update.finish_reason else update.tokens
+                if update.finish_reason:
+                    self._forget(update.id)
+        for grammar in moved:
+            self._carry_on(grammar)
+
+    def close(self) -> None:
+        """Let go of the processes. A later grammar starts new ones."""
+        for grammar in self._alive:
+            assert grammar.channel
+            grammar.channel.close()
+        if self._server:
+            self._server.close()
+        self._reset()
+
+    def _hold(self, id: str, late: bool = False) -> None:
+        self._held.add(id)
+        self._events.append((id, "late" if late else "held"))
+
+    def _forget(self, id: str) -> None:
+        self._grammar_of.pop(id).sequences.remove(id)
+        self._masks.pop(id, None)
+        self._held.discard(id)
+
+    def _wait_for(self, ids: Iterable[str], seconds: float) -> list[str]:
+        """Returns the sequences whose masks have still not come."""
+        deadline = time.monotonic() + seconds
+        self._receive(0)
+        while ids := [id for id in ids if id not in self._masks and id in self._grammar_of]:
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            self._receive(left)
+        return ids
+
+    def _start_compiling(self) -> None:
+        for seconds, unstarted in self._unstarted.items():
+            while unstarted and self._has_room(seconds):
+                grammar = next(iter(unstarted))
+                del unstarted[grammar]
+                try:
+                    server = self.start()
+                    grammar.number, grammar.channel = server.start_child()
+                except (RequestError, OSError) as error:
+                    self._fail(grammar, str(error))
+                    continue
+                grammar.server, grammar.unpacker = server, Unpacker()
+                self._alive.add(grammar)
+                self._send(grammar, (grammar.key[1], seconds))
+
+    def _has_room(self, seconds: float) -> bool:
+        """Half of the memory stays free for those that are running to grow into."""
+        compiling = sum(each.first_mask is None and each.seconds == seconds for each in self._busy.values())
+        if compiling >= COMPILING_AT_ONCE[seconds]:
+            return False
+        while len(self._alive) >= MOST_PROCESSES or self._memory() > self._budget // 2:
+            if not self._idle:
+                return False
+            self._drop(next(iter(self._idle)))
+        return True
+
+    def _memory(self) -> int:
+        return sum(each.memory + PROCESS_BYTES for each in self._alive)
+
+    def _carry_on(self, grammar: Grammar) -> None:
+        """Send its next round, or deal with a grammar that has lost its last sequence."""
+        if grammar.key not in self._grammars:
+            return
+        busy = grammar.channel is not None and grammar.channel.fileno() in self._busy
+        if not grammar.sequences and (grammar.first_mask is None or grammar.slow_rounds):
+            self._drop(grammar)  # its work ends with its clients
+            return
+        if grammar.first_mask is not None and grammar.unsent and not busy:
+            grammar.slow_rounds = max(0, grammar.slow_rounds - 1)
+            unsent, grammar.unsent = grammar.unsent, {}
+            self._send(grammar, unsent)
+        if not grammar.sequences and grammar in self._alive:
+            self._idle[grammar] = None
+            if len(self._idle) > MOST_IDLE:
+                self._drop(next(iter(self._idle)))
+
+    def _send(self, grammar: Grammar, message: object) -> None:
+        assert grammar.channel
+        self._busy[grammar.channel.fileno()] = grammar
+        self._inbox.register(grammar.channel, select.POLLIN)
+        try:
+            grammar.channel.sendall(pack(message))
+        except OSError:
+            self._died(grammar)
+
+    def _receive(self, seconds: float) -> None:
+        while self._busy and (ready := self._inbox.poll(1000 * seconds)):
+            seconds = 0
+            for grammar in [self._busy[descriptor] for descriptor, _ in ready]:
+                if grammar.channel is None:  # another's reply has made it give up its memory
+                    continue
+                try:
+                    data = grammar.channel.recv(1 << 18)
+                except OSError:
+                    data = b""
+                if not data:
+                    self._died(grammar)
+                for reply in grammar.unpacker.feed(data):
+                    self._inbox.unregister(grammar.channel)
+                    del self._busy[grammar.channel.fileno()]
+                    self._take(grammar, reply)
+
+    def _take(self, grammar: Grammar, reply: Reply) -> None:
+        masks = reply.masks
+        if grammar.first_mask is None:
+            if isinstance(first := masks[""], str):
+                self._fail(grammar, f"The schema or grammar does not compile: {first}")
+                return
+            grammar.first_mask, masks = first, dict.fromkeys(grammar.sequences, first)
+        for id in masks.keys() & grammar.sequences:
+            if isinstance(mask := masks[id], str):
+                self._events.append((id, _refusal(f"The grammar cannot go on: {mask}")))
+                self._forget(id)
+                grammar.unsent[id] = None
+                continue
+            self._masks[id] = mask
+            if id in self._held:
+                self._held.remove(id)
+                self._events.append((id, "ready"))
+        grown, grammar.memory = reply.memory > grammar.memory, reply.memory
+        self._carry_on(grammar)
+        while grown and self._memory() > self._budget:
+            largest = next(iter(self._idle), None) or max(self._alive, key=lambda each: each.memory)
+            self._fail(largest, f"The grammars in use pass {self._budget >> 20} MiB, and this one is the largest.")
+
+    def _died(self, grammar: Grammar) -> None:
+        cause, compiled = self._end_process(grammar, tell_signal=True), grammar.first_mask is not None
+        if cause == signal.SIGPROF and not compiled and grammar.seconds < COMPILE_SECONDS:
+            grammar.seconds = COMPILE_SECONDS
+            self._unstarted[COMPILE_SECONDS][grammar] = None
+            return
+        seconds, size = (MASK_SECONDS, RUNNING_BYTES) if compiled else (COMPILE_SECONDS, COMPILE_BYTES)
+        reasons: dict[int | None, str] = {
+            signal.SIGPROF: f"takes over {seconds:g} s to " + ("find the next tokens" if compiled else "compile"),
+            signal.SIGABRT: f"needs over {size >> 20} MiB",
+            signal.SIGSEGV: "is nested too deeply",
+            signal.SIGKILL: "lost its process, perhaps for want of memory",
+        }
+        self._fail(grammar, f"The schema or grammar {reasons.get(cause, 'crashed llguidance')}: simplify it.")
+
+    def _fail(self, grammar: Grammar, message: str) -> None:
+        for id in list(grammar.sequences):
+            self._events.append((id, _refusal(message)))
+            self._forget(id)
+        self._drop(grammar)
+
+    def _drop(self, grammar: Grammar) -> None:
+        del self._grammars[grammar.key]
+        self._unstarted[grammar.seconds].pop(grammar, None)
+        self._end_process(grammar)
+
+    def _end_process(self, grammar: Grammar, tell_signal: bool = False) -> int | None:
+        if grammar.channel is None or grammar.server is None:
+            return None
+        if self._busy.pop(grammar.channel.fileno(), None):
+            self._inbox.unregister(grammar.channel)
+        self._alive.remove(grammar)
+        grammar.channel.close()
+        grammar.channel = None
+        self._idle.pop(grammar, None)
+        return grammar.server.end_child(grammar.number, tell_signal)
+
+
+def _refusal(message: str) -> RequestError:
+    return RequestError(message, code="invalid_schema")

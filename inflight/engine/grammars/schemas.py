@@ -1,0 +1,47 @@
+"""A JSON schema as llguidance can enforce it: without keywords that rule nothing out, or numbers that it rounds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# llguidance enforces these. In JSON Schema any other format is only a note.
+FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
+_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_HOLD_NUMBERS = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+EXACT_INTEGERS = 2**53  # llguidance reads each number as a float64, which rounds integers from here on
+
+
+def enforceable(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(enforceable, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    return {keyword: _cleared(keyword, value) for keyword, value in schema.items() if not _is_idle(keyword, value)}
+
+
+def _cleared(keyword: str, value: Any) -> Any:
+    if keyword in _HOLD_NUMBERS:
+        _check_numbers(keyword, value)
+    if keyword in _NAME_SCHEMAS and isinstance(value, Mapping):
+        return {name: enforceable(each) for name, each in value.items()}
+    return enforceable(value) if keyword in _HOLD_SCHEMAS else value
+
+
+def _check_numbers(keyword: str, value: Any) -> None:
+    large = isinstance(value, int | float) and abs(value) >= EXACT_INTEGERS
+    if large and (keyword not in ("minimum", "maximum") or abs(value) >= 2**63 or float(value) != value):
+        raise ValueError(f"its {keyword} has {value!r:.40}, and numbers must be below 2^53. Use a string for an id")
+    for each in value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ():
+        _check_numbers(keyword, each)
+
+
+def _is_idle(keyword: str, value: Any) -> bool:
+    match keyword:
+        case "format":
+            return value not in FORMATS
+        case "propertyNames":
+            return value in (None, {}, {"type": "string"})
+        case "uniqueItems":
+            return not value
+        case _:
+            return value is None and keyword != "const"

@@ -1,0 +1,63 @@
+"""A running request gives way to a waiting one."""
+
+import pytest
+
+from inflight import Policy
+from inflight.scheduler.request import Request
+from tests.scheduler.harness import answer, drain, rows_of, run_rows, spell, tokens_of, toy_loop
+
+LATE = Request(id="late", prompt=[7, 7, 7], max_tokens=2)
+
+
+def crowded(depth=1, count=8, **settings):
+    """A loop that one call of `count` long sequences has filled."""
+    loop = toy_loop(depth, chunking="fcfs", prefix_cache=True, **settings)
+    crowd = [Request(id=str(at), prompt=[at, 1], max_tokens=40, call="crowd", priority=-1) for at in range(count)]
+    for request in crowd:
+        loop.add(request)
+    return loop, crowd, [update for _ in range(5) for update in loop.step()]
+
+
+@pytest.mark.parametrize("policy", ["balanced", "fair"])
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("limits", [{}, {"count": 40}, {"max_num_tokens": 8}, {"kv_cache_tokens": 132}], ids=str)
+def test_one_call_cannot_keep_a_newcomer_from_seats_tokens_or_blocks(policy, depth, limits):
+    loop, crowd, updates = crowded(depth, policy=policy, **limits)
+    loop.add(LATE)
+    updates += [update for _ in range(2 * depth) for update in loop.step()]
+    assert tokens_of(updates, "late")
+    updates += drain(loop)
+    assert [tokens_of(updates, each.id) for each in (*crowd, LATE)] == [answer(each) for each in (*crowd, LATE)]
+    assert not loop.runner.faults
+
+
+@pytest.mark.parametrize("policy", ["guaranteed-no-evict", "static-batch", "max-utilization"])
+def test_the_classic_policies_pause_nobody_for_a_newcomer(policy):
+    loop, _, _ = crowded(policy=policy)
+    loop.add(LATE)
+    assert drain(loop)[-1].id == "late" and not loop.stats().pauses
+
+
+def test_a_large_call_keeps_its_share_under_a_load_that_never_lets_up():
+    loop, crowd, updates = crowded(policy="balanced")
+    for number in range(700):
+        if loop.stats().waiting < 16:
+            loop.add(Request(id=f"other {number}", prompt=[3, 3], max_tokens=30))
+        updates += loop.step()
+    assert all(tokens_of(updates, each.id) == answer(each) for each in crowd)
+
+
+def test_under_fair_a_tenant_with_no_seat_takes_one_from_the_tenant_with_the_most(tmp_path):
+    rows = rows_of("A(4,4) B(4,4) C(4,1)@1", A={"tenant": "a"}, B={"tenant": "a"}, C={"tenant": "c"})
+    steps, outcomes = run_rows(tmp_path, rows, policy="fair", max_batch_size=2)
+    assert spell(steps) == "A:4 B:4 / A C:4 -B / A B:5 / A B / B"
+    assert outcomes["B"].waited_for == {"batch_size": 1000}
+
+
+def test_whom_a_policy_pauses_queues_behind_the_newcomer_and_still_ends(tmp_path):
+    class TakeTurns(Policy):
+        def preempt(self, waiting, running):
+            return running[0]
+
+    steps, _ = run_rows(tmp_path, rows_of("A(4,3) B(4,2)@1"), policy=TakeTurns, max_batch_size=1)
+    assert spell(steps) == "A:4 / B:4 -A / A:5 -B / B:5 -A / A:6"
