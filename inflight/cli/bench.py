@@ -41,8 +41,6 @@ def bench(context: typer.Context, settings: BenchSettings, out: REPORT_OPTION = 
     check_step_log(settings.workload, settings.step_log)
     loads = plan_loads(settings)
     refuse_unused(context, unused_settings(settings, loads) | _unused_by_target(settings, loads[0]), settings)
-    if not settings.url:  # the key may also come from the environment, where it is meant for other runs
-        refuse_unused(context, {"api_key": "is for a server at --url"})
     if out:
         prepare(out)
     runs: list[Run] = []
@@ -64,7 +62,7 @@ def check_step_log(workload: Path | None, step_log: Path | None) -> None:
 
 def _unused_by_target(settings: BenchSettings, load: "Load") -> dict[str, str]:
     if not settings.url:
-        unused = dict.fromkeys(("endpoint", "extra_body"), "is for a server at --url")
+        unused = dict.fromkeys(("endpoint", "api_key", "extra_body"), "is for a server at --url")
         if not any(row.messages for row in load.rows):
             unused["chat_template"] = "is for a workload that has messages"
         return unused

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, fields
@@ -48,7 +49,9 @@ def refuse_unused(
 
     `settings` tell what a config file set. If that may be `shared` with `serve`, its settings only get a note.
     """
-    configured = changed(settings, type(settings)) if settings else {}
+    configured = set(changed(settings, type(settings)) if settings else ())
+    # An environment variable is set for every command, as INFLIGHT_DEVICE is in the image, and need not apply.
+    configured -= {each.name for each in context.command.params if os.environ.get(str(each.envvar))}
     for name, reason in reasons.items():
         if name in context.meta["typed"] or (name in configured and not shared):
             raise InflightError(f"{flag(name)} {reason}.")

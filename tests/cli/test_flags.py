@@ -92,3 +92,10 @@ def test_a_profile_is_not_fitted_to_two_models(inflight):
         Path(model).write_text(Path("log").read_text().replace('"settings": {', f'"settings": {{"model": "{model}", '))
     assert "are of a and b" in refusal(inflight("profile a b"))
     assert "the log is of a: add --model" in refusal(inflight("profile a --calibrate"))
+
+
+def test_an_environment_variable_need_not_apply_to_every_command(inflight, monkeypatch):
+    monkeypatch.setenv("INFLIGHT_DEVICE", "cuda")
+    monkeypatch.setenv("INFLIGHT_API_KEY", "key")
+    assert "--url must be like" in refusal(inflight(f"bench {URL}"))
+    assert inflight("bench load.jsonl --model llama-3.2-1b --random-weights --step-time 0").exit_code == 0
