@@ -35,6 +35,8 @@ def generation_cases() -> dict[str, tuple[str, list[dict]]]:
     echo = {"prompt": list(range(100, 8100)), "echo": True, "logprobs": 20, "max_tokens": 1}
     stops = [f"{at:04}" * 256 for at in range(128)]
     return {
+        # This one goes first, so that the others meet a KV cache that has taken all its memory.
+        "n 128 for 300 tokens": (CHAT, [HELLO | {"n": 128, "max_tokens": 300, "ignore_eos": True}]),
         "2,500 references": (CHAT, [under({"$defs": links, "$ref": "#/$defs/d0"})]),
         "references that double": (CHAT, [under({"$defs": doubling | {"d40": {}}, "$ref": "#/$defs/d0"})]),
         "a? 50,000 times, twice": (CHAT, [HELLO | {"structured_outputs": {"regex": SLOW_REGEX + end}} for end in "bc"]),
@@ -42,7 +44,6 @@ def generation_cases() -> dict[str, tuple[str, list[dict]]]:
         "an enum of 18,000, 2,048 sequences": (TEXT, [{"prompt": ["Go"] * 16, "n": 128, "max_tokens": 8} | enum]),
         "a regex with 2^24 states, n 128": (CHAT, [HELLO | {"structured_outputs": {"regex": ".*a.{24}"}, "n": 128}]),
         "300 schemas at once": (CHAT, [under({"type": "string", "maxLength": at}) for at in range(300)]),
-        "n 128 for 200 tokens": (CHAT, [HELLO | {"n": 128, "max_tokens": 200, "ignore_eos": True}]),
         "echo and logprobs, n 128": (TEXT, [echo | {"n": 128}]),
         "echo and logprobs, the most allowed": (TEXT, [echo | {"prompt": list(range(100, 844)), "n": 128}]),
         "8 million prompt tokens": (TEXT, [{"prompt": [[7] * 4000] * 16, "n": 128, "max_tokens": 1}]),

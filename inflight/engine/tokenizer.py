@@ -13,7 +13,6 @@ from inflight.models.checkpoint import VOCABULARY_FILES, Checkpoint
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
 TOKENIZER_FILES = ("tokenizer.json", *VOCABULARY_FILES)
 BYTE_LEVEL = re.compile(rb'"type":\s*"ByteLevel"')
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
 # Tokenizing takes hundreds of bytes for each token, so a long text is read in slices. Each is read with the text around
 # it, by which its first and last tokens come out as in the whole text.
 SLICE_CHARACTERS, MARGIN_CHARACTERS = 1 << 15, 1 << 10

@@ -21,7 +21,13 @@ class RequestView:
 
     @property
     def arrival(self) -> float:
-        return self._sequence.arrival
+        """Or when it stopped being surplus, since a large call would otherwise always be first."""
+        return self._sequence.in_line_since
+
+    @property
+    def surplus(self) -> bool:
+        """Whether it is beyond its call's `seat_share`."""
+        return self._sequence.surplus
 
     @property
     def priority(self) -> int:

@@ -69,4 +69,11 @@ class Queue:
 def _rank(sequence: SequenceState, order: float | None = None) -> tuple[bool, bool, int, float, float, int]:
     order = sequence.order if order is None else order
     resumes_first = sequence.pauses and not sequence.yielded
-    return sequence.surplus, not resumes_first, sequence.request.priority, order, sequence.arrival, sequence.serial
+    return (
+        sequence.surplus,
+        not resumes_first,
+        sequence.request.priority,
+        order,
+        sequence.in_line_since,
+        sequence.serial,
+    )

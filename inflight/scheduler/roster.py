@@ -112,7 +112,7 @@ class Roster:
         self.held.discard(sequence)
         self.late.discard(sequence)
         if next_of_call := self.calls.remove(sequence):
-            self._move_up(next_of_call)
+            self._move_up(next_of_call, now)
         update.finish_reason, update.cached_tokens = reason, sequence.cached_tokens
         update.timings = self.waits.timings(sequence, now)
         for cause, ms in update.timings.waited_for.items():
@@ -131,10 +131,10 @@ class Roster:
     def _is_queued(self, sequence: SequenceState) -> bool:
         return sequence.seat < 0 and sequence not in self.held
 
-    def _move_up(self, sequence: SequenceState) -> None:
+    def _move_up(self, sequence: SequenceState, now: float) -> None:
         if queued := self._is_queued(sequence):
             self.queue.remove(sequence)  # its place depends on `surplus`
-        sequence.surplus = False
+        sequence.surplus, sequence.in_line_since = False, now
         if queued:
             self.queue.add(sequence)
 

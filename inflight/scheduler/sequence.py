@@ -21,6 +21,7 @@ class SequenceState:
     id: str
     serial: int  # breaks ties between equal arrivals
     arrival: float
+    in_line_since: float  # its arrival, or when it stopped being surplus
     tokens: "array[int]"  # the prompt, then committed output
     last: int  # the position of the last token that it may come to, which is sampled and never computed
     stops: frozenset[int]  # the request's, kept at hand for the hot loop
@@ -61,6 +62,7 @@ class SequenceState:
             id=request.id,
             serial=serial,
             arrival=arrival,
+            in_line_since=arrival,
             tokens=array("i", request.prompt),
             last=length + request.max_tokens - 1,
             stops=request.stop_token_ids,

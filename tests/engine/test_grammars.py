@@ -84,18 +84,23 @@ def test_each_schema_is_refused_or_its_finished_answers_validate(llm):
 
 
 @pytest.mark.parametrize(
-    ("asking", "cause"),
-    [({"json_schema": chain_of_references(2500)}, "nested too deeply"), ({"regex": "a?" * 50_000}, "over 1 s|MiB")],
+    ("asking", "seconds", "cause"),
+    [
+        ({"json_schema": chain_of_references(2500)}, 10, "nested too deeply"),
+        ({"regex": "a?" * 50_000}, 10, "over 256 MiB"),
+        ({"regex": "a?" * 50_000}, 0.01, "over 0.01 s"),
+    ],
 )
-def test_a_grammar_that_crashes_or_never_compiles_fails_alone(llm, monkeypatch, asking, cause):
-    monkeypatch.setattr(pool, "COMPILE_SECONDS", 1.0)
-    monkeypatch.setattr(pool, "COMPILING_AT_ONCE", {pool.QUICK_SECONDS: 2, 1.0: 1})
+def test_a_grammar_that_crashes_or_never_compiles_fails_alone(llm, monkeypatch, asking, seconds, cause):
+    monkeypatch.setattr(pool, "THOROUGH", pool.THOROUGH._replace(seconds=seconds))
+    monkeypatch.setattr(pool, "COMPILING_AT_ONCE", {pool.QUICK: 2, pool.THOROUGH: 1})
     llm._grammars.close()
     neighbour = llm.stream("Hi", SamplingParams(regex="[a-z]{40}"))
     text = next(neighbour).text
     with pytest.raises(RequestError, match=cause):
         llm.generate("Hi", SamplingParams(**asking))
     assert len(text + "".join(news.text for news in neighbour)) == 40
+    monkeypatch.undo()
     llm._grammars.close()
 
 

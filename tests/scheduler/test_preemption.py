@@ -38,6 +38,17 @@ def test_the_classic_policies_pause_nobody_for_a_newcomer(policy):
     assert drain(loop)[-1].id == "late" and not loop.stats().pauses
 
 
+@pytest.mark.parametrize("policy", ["balanced", "fair"])
+def test_an_old_call_of_many_prompts_does_not_stay_ahead_of_a_newcomer(policy):
+    loop = toy_loop(policy=policy, max_num_tokens=16, max_batch_size=32)
+    for at in range(200):
+        loop.add(Request(id=str(at), prompt=[1] * 16, max_tokens=0, whole=True, call="crowd"))
+    loop.runner.clock.wait_until(60)
+    loop.step()
+    loop.add(LATE)
+    assert tokens_of([update for _ in range(6) for update in loop.step()], "late")
+
+
 def test_a_large_call_keeps_its_share_under_a_load_that_never_lets_up():
     loop, crowd, updates = crowded(policy="balanced")
     for number in range(700):

@@ -1,7 +1,7 @@
 """One grammar's process. llguidance can crash, or take minutes and gigabytes, so nothing else lives here.
 
-The engine sends a grammar with the seconds that compiling may take, and then rounds of tokens. Each message gets one
-`Reply`. When a limit is passed the kernel ends the process, and the signal tells which limit it was.
+The engine sends a grammar with its limits, and then rounds of tokens. Each message gets one `Reply`. When a limit is
+passed the kernel ends the process, and the signal tells which limit it was.
 """
 
 import os
@@ -19,12 +19,15 @@ from inflight.engine.channel import messages_from, pack
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-COMPILE_BYTES = 256 << 20
-RUNNING_BYTES = 512 << 20  # for all of its sequences together
 MASK_SECONDS = 2  # like all times here, of processor time, so a busy machine fails nothing
 COSTLY_MASK_SECONDS = 0.02  # after which the process gives way to the model's threads
 
 Round = Mapping[str, Sequence[int] | None]  # by sequence: its new tokens, or None once it has ended
+
+
+class Allowance(NamedTuple):
+    seconds: float
+    memory: int
 
 
 class Reply(NamedTuple):
@@ -37,12 +40,12 @@ def serve(engine: socket.socket, tokenizer: "LLTokenizer") -> None:
 
     messages, process = messages_from(engine), psutil.Process()
     shared = process.memory_info().vms
-    grammar, seconds = next(messages)
-    _limit_memory(shared + COMPILE_BYTES)
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+    grammar, compiling, running_memory = next(messages)
+    _limit_memory(shared + compiling.memory)
+    signal.setitimer(signal.ITIMER_PROF, compiling.seconds)
     start = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     masks = {"": _mask(start, tokenizer)}
-    _limit_memory(shared + RUNNING_BYTES)
+    _limit_memory(shared + running_memory)
     matchers: dict[str, LLMatcher] = {}
     while True:
         engine.sendall(pack(Reply(masks, process.memory_info().vms - shared)))

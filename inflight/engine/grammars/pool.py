@@ -15,7 +15,7 @@ import numpy as np
 
 from inflight.engine.channel import Unpacker, pack
 from inflight.engine.grammars.fork_server import ForkServer, Vocabulary
-from inflight.engine.grammars.matcher import COMPILE_BYTES, MASK_SECONDS, RUNNING_BYTES, Reply
+from inflight.engine.grammars.matcher import MASK_SECONDS, Allowance, Reply
 from inflight.engine.loop import GrammarEvent
 from inflight.engine.runner import Masks
 from inflight.errors import RequestError
@@ -24,8 +24,8 @@ from inflight.scheduler.request import Request, Update
 from inflight.scheduler.step import Step
 
 # Each grammar first gets a short try. One that needs more starts again in a lane of its own, so it delays no usual one.
-QUICK_SECONDS, COMPILE_SECONDS = 0.5, 10.0
-COMPILING_AT_ONCE = {QUICK_SECONDS: 2, COMPILE_SECONDS: 1}
+QUICK, THOROUGH = Allowance(0.5, 64 << 20), Allowance(10.0, 256 << 20)
+COMPILING_AT_ONCE = {QUICK: 2, THOROUGH: 1}
 SLOW_SECONDS, LATE_SECONDS = 0.01, 0.1  # a step's wait that marks a grammar as slow, and the longest that it waits
 SLOW_ROUNDS = 64  # for which the mark lasts
 MOST_PROCESSES, MOST_IDLE = 512, 16
@@ -35,7 +35,7 @@ PROCESS_BYTES = 2 << 20  # that a fork costs before it allocates anything
 @dataclass(eq=False)
 class Grammar:
     key: tuple[str, str]  # the cache salt, so that one API key's load cannot fail another's requests; and the text
-    seconds: float = QUICK_SECONDS
+    allowance: Allowance = QUICK  # for compiling
     sequences: set[str] = field(default_factory=set)
     first_mask: bytes | None = None  # once compiled
     unsent: dict[str, Sequence[int] | None] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class GrammarPool:
         self._server: ForkServer | None = None
         self._budget = 0  # bytes, for all the processes
         self._grammars: dict[tuple[str, str], Grammar] = {}
-        self._unstarted: dict[float, dict[Grammar, None]] = {seconds: {} for seconds in COMPILING_AT_ONCE}
+        self._unstarted: dict[Allowance, dict[Grammar, None]] = {each: {} for each in COMPILING_AT_ONCE}
         self._alive: set[Grammar] = set()
         self._idle: dict[Grammar, None] = {}  # alive and unused, the oldest first
         self._busy: dict[int, Grammar] = {}  # those that owe a reply, by file descriptor
@@ -73,7 +73,7 @@ class GrammarPool:
         if self._server is None or self._server.process.poll() is not None:
             if (vocabulary := self._vocabulary()) is None:
                 raise RequestError("Structured output needs a model with a tokenizer and an EOS token.")
-            self._server, self._budget = ForkServer(vocabulary), max(RUNNING_BYTES, available_memory() // 8)
+            self._server, self._budget = ForkServer(vocabulary), max(THOROUGH.memory, available_memory() // 8)
         return self._server
 
     def add(self, request: Request) -> None:
@@ -81,7 +81,7 @@ class GrammarPool:
             return
         if (key := (request.cache_salt, request.grammar)) not in self._grammars:
             self._grammars[key] = Grammar(key)
-            self._unstarted[QUICK_SECONDS][self._grammars[key]] = None
+            self._unstarted[QUICK][self._grammars[key]] = None
         grammar = self._grammar_of[request.id] = self._grammars[key]
         grammar.sequences.add(request.id)
         self._idle.pop(grammar, None)
@@ -162,8 +162,8 @@ class GrammarPool:
         return ids
 
     def _start_compiling(self) -> None:
-        for seconds, unstarted in self._unstarted.items():
-            while unstarted and self._has_room(seconds):
+        for allowance, unstarted in self._unstarted.items():
+            while unstarted and self._has_room(allowance):
                 grammar = next(iter(unstarted))
                 del unstarted[grammar]
                 try:
@@ -174,12 +174,12 @@ class GrammarPool:
                     continue
                 grammar.server, grammar.unpacker = server, Unpacker()
                 self._alive.add(grammar)
-                self._send(grammar, (grammar.key[1], seconds))
+                self._send(grammar, (grammar.key[1], allowance, self._budget))
 
-    def _has_room(self, seconds: float) -> bool:
+    def _has_room(self, allowance: Allowance) -> bool:
         """Half of the memory stays free for those that are running to grow into."""
-        compiling = sum(each.first_mask is None and each.seconds == seconds for each in self._busy.values())
-        if compiling >= COMPILING_AT_ONCE[seconds]:
+        compiling = sum(each.first_mask is None and each.allowance == allowance for each in self._busy.values())
+        if compiling >= COMPILING_AT_ONCE[allowance]:
             return False
         while len(self._alive) >= MOST_PROCESSES or self._memory() > self._budget // 2:
             if not self._idle:
@@ -258,14 +258,14 @@ class GrammarPool:
 
     def _died(self, grammar: Grammar) -> None:
         cause, compiled = self._end_process(grammar, tell_signal=True), grammar.first_mask is not None
-        if cause == signal.SIGPROF and not compiled and grammar.seconds < COMPILE_SECONDS:
-            grammar.seconds = COMPILE_SECONDS
-            self._unstarted[COMPILE_SECONDS][grammar] = None
+        if cause in (signal.SIGPROF, signal.SIGABRT) and not compiled and grammar.allowance == QUICK:
+            grammar.allowance = THOROUGH
+            self._unstarted[THOROUGH][grammar] = None
             return
-        seconds, size = (MASK_SECONDS, RUNNING_BYTES) if compiled else (COMPILE_SECONDS, COMPILE_BYTES)
+        seconds, size = (MASK_SECONDS, self._budget) if compiled else THOROUGH
         reasons: dict[int | None, str] = {
             signal.SIGPROF: f"takes over {seconds:g} s to " + ("find the next tokens" if compiled else "compile"),
-            signal.SIGABRT: f"needs over {size >> 20} MiB",
+            signal.SIGABRT: f"needs over {size >> 20} MiB",  # Rust aborts when it cannot allocate
             signal.SIGSEGV: "is nested too deeply",
             signal.SIGKILL: "lost its process, perhaps for want of memory",
         }
@@ -279,7 +279,7 @@ class GrammarPool:
 
     def _drop(self, grammar: Grammar) -> None:
         del self._grammars[grammar.key]
-        self._unstarted[grammar.seconds].pop(grammar, None)
+        self._unstarted[grammar.allowance].pop(grammar, None)
         self._end_process(grammar)
 
     def _end_process(self, grammar: Grammar, tell_signal: bool = False) -> int | None:

@@ -1,5 +1,6 @@
 """After the Virtual Token Counter."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -21,7 +22,10 @@ class Fair(LikelyNeed):
         self._open: dict[str, tuple[str, int]] = {}  # by request: its tenant, and that one's prompt tokens before it
         self._floor = 0  # the service of the tenant that was last chosen
 
-    def order(self, request: RequestView) -> int:
+    def order(self, request: RequestView) -> float:
+        return math.inf if request.surplus else self._service_before(request)
+
+    def _service_before(self, request: RequestView) -> int:
         """The service that its tenant will have had when its turn comes."""
         tenant = request.tenant
         if request.id not in self._open:
@@ -38,14 +42,16 @@ class Fair(LikelyNeed):
 
     def observe(self, step: StepReport) -> None:
         self._outputs.update(each.tenant for each in step.generation())
-        for request, _ in step.contexts():
+        for request, tokens in step.contexts():
             if request.id in self._open:
-                self._floor = self.order(request)
+                self._floor = self._service_before(request)
+            elif request.surplus:  # it has no place in the tenant's line, and is charged as it goes
+                self._prompts[request.tenant] += tokens
             self._outputs[request.tenant] += not request.context_left  # its first token
 
     def finished(self, request: RequestView, reason: str) -> None:
         super().finished(request, reason)
-        del self._open[request.id]
+        self._open.pop(request.id, None)
         if len(self._prompts) > len(self._open) + self.REMEMBERED:
             for tenant in self._prompts.keys() - {tenant for tenant, _ in self._open.values()}:
                 del self._prompts[tenant], self._outputs[tenant]
