@@ -54,3 +54,7 @@ def test_the_image_looks_for_the_driver_and_takes_the_cpu_only_when_told(monkeyp
     assert flags_with([])["device"] == "cuda"
     assert flags_with(["--device", "cpu"])["device"] == "cpu"
     assert "/usr/local/nvidia/lib64" in re.search("^ENV LD_LIBRARY_PATH=(.*)", DOCKERFILE, re.M)[1].split(":")
+
+
+def test_the_manifests_open_the_metrics_and_the_image_alone_does_not():
+    assert flags_with(CONTAINER["args"])["public_metrics"] and not flags_with([])["public_metrics"]

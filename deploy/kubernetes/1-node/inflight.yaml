@@ -24,7 +24,8 @@ spec:
       containers:
         - name: inflight
           image: inflight:0.1.0
-          args: [HuggingFaceTB/SmolLM2-135M-Instruct, --device=cuda, --shutdown-timeout=60]
+          # Gateways scrape /metrics without a key.
+          args: [HuggingFaceTB/SmolLM2-135M-Instruct, --device=cuda, --public-metrics, --shutdown-timeout=60]
           env:
             - name: INFLIGHT_API_KEY
               valueFrom:
