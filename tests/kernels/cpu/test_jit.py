@@ -22,7 +22,8 @@ print(double(21), len(double.stats.cache_hits))
 
 def run_together(folder, count, **options):
     """Each process's result, and whether it found the code compiled."""
-    (folder / "script.py").write_text(SCRIPT)
+    if not (folder / "script.py").exists():  # an older Numba takes a new time stamp for new code
+        (folder / "script.py").write_text(SCRIPT)
     environment = os.environ | {"NUMBA_CACHE_DIR": str(folder / "cache")}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     children = [
