@@ -32,11 +32,11 @@ class Pieces(dict[int, bytes]):
 class Tokenizer:
     """A checkpoint's tokenizer. Any thread may call it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | str) -> None:
         from transformers.convert_slow_tokenizer import bytes_to_unicode  # takes seconds
 
         try:
-            self.pretrained = _load(folder)
+            self.pretrained = _load(Path(folder))
             self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # tokenizers raises bare Exceptions
             reason = " ".join(str(error).split())[:300]
