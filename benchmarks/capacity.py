@@ -16,7 +16,7 @@ from inflight.bench.reports.metrics import summarize
 from inflight.bench.simulation.simulator import simulate
 from inflight.bench.workloads.files import read_workload
 from inflight.bench.workloads.rows import WorkloadRow
-from inflight.engine.cost_model import load_profile
+from inflight.engine.cost.model import load_profile
 from inflight.scheduler.settings import SchedulingSettings
 
 PROFILE = load_profile(os.environ.get("PROFILE", "llama-3.1-8b-h100"))

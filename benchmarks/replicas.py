@@ -53,7 +53,9 @@ async def kill_one(url: str, server: psutil.Process, replicas: int) -> dict:
         before = await blocks()
         answers = asyncio.gather(*(ask(number % 3 > 0) for number in range(2 * SEATS * replicas)))
         await asyncio.sleep(1)
-        engine = next(each for each in server.children(recursive=True) if "inflight.engine.worker" in each.cmdline())
+        engine = next(
+            each for each in server.children(recursive=True) if "inflight.engine.process.worker" in each.cmdline()
+        )
         engine.parent().kill()
         killed = time.monotonic()
         return {"back_after_s": await seconds_until_back(), **Counter(await answers)}

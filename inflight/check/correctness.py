@@ -9,8 +9,8 @@ import torch
 
 from inflight.check.subject import Rows, Subject
 from inflight.engine.loop import Loop
-from inflight.engine.model_runner import ModelRunner
-from inflight.engine.selftest import kernel_errors
+from inflight.engine.runners.model import ModelRunner
+from inflight.engine.runners.selftest import kernel_errors
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request, Update
 from inflight.scheduler.settings import SchedulingSettings

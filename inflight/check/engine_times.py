@@ -12,11 +12,11 @@ import torch
 
 from inflight.check.correctness import checked_step
 from inflight.check.subject import Ceilings, Rows, Subject, measure_ceilings
-from inflight.engine.cost_fit import calibrate, fit_costs, median_error
-from inflight.engine.cost_model import Profile
+from inflight.engine.cost.fit import calibrate, fit_costs, median_error
+from inflight.engine.cost.model import Profile
 from inflight.engine.loop import Loop
-from inflight.engine.model_runner import ModelRunner
-from inflight.engine.runner import Masks
+from inflight.engine.runners.interface import Masks
+from inflight.engine.runners.model import ModelRunner
 from inflight.models.config import load_config
 from inflight.models.decoder import Decoder
 from inflight.models.loading import load_model

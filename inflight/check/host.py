@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from inflight.check.subject import Rows, Subject
-from inflight.engine.device import Action, Cuda
 from inflight.engine.loop import Loop
-from inflight.engine.model_runner import ModelRunner
+from inflight.engine.runners.device import Action, Cuda
+from inflight.engine.runners.model import ModelRunner
 from inflight.kernels.batch import Batch
 from inflight.models.config import load_config
 from inflight.models.decoder import Decoder

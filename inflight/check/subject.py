@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from inflight.engine.device import Cuda, open_device
+from inflight.engine.runners.device import Cuda, open_device
 from inflight.kernels.backends import choose_kernels
 from inflight.kernels.interface import Kernels
 from inflight.kernels.reference import ReferenceKernels

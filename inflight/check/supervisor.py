@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from inflight.engine.collector import calm_collector
+from inflight.engine.process.gc_tuning import tune_gc
 from inflight.errors import InflightError
 from inflight.models.settings import ModelSettings
 
@@ -49,7 +49,7 @@ def _run_part(name: str, settings: ModelSettings, profile: Path, scratch: Path) 
     from inflight.check.parts import run_part  # imports torch
 
     rows = run_part(name, settings, profile, scratch)
-    calm_collector()  # as the engine's process does
+    tune_gc()  # as the engine's process does
     return rows
 
 

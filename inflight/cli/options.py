@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from typer.core import TyperCommand
 
-from inflight.engine.cost_model import CostSettings
+from inflight.engine.cost.model import CostSettings
 from inflight.errors import InflightError
 from inflight.settings import Settings, base_type, flag
 

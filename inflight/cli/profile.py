@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from inflight.cli.options import changed, refuse_unused, with_settings
-from inflight.engine.cost_model import EFFICIENCY, GPUS, GpuSpec, Profile, computed_profile
+from inflight.engine.cost.model import EFFICIENCY, GPUS, GpuSpec, Profile, computed_profile
 from inflight.errors import InflightError
 from inflight.models.config import load_config
 from inflight.models.settings import ModelSettings
@@ -77,7 +77,7 @@ def _fitted(
     logs: list[Path], settings: ProfileSettings, with_calibration: bool, named_model: bool, name: str
 ) -> Profile:
     from inflight.bench.simulation.step_samples import read_samples
-    from inflight.engine.cost_fit import calibrate, fit_costs, median_error
+    from inflight.engine.cost.fit import calibrate, fit_costs, median_error
 
     read = [read_samples(log) for log in logs]
     limits, timed = [each.limits for each in read], []
@@ -89,7 +89,7 @@ def _fitted(
     if limits:
         settings.limits(limits[0])  # a size that does not fit should not wait for the calibration
     if with_calibration:
-        from inflight.engine.model_runner import ModelRunner
+        from inflight.engine.runners.model import ModelRunner
 
         runner = ModelRunner(settings, settings)
         limits.append(runner.limits)

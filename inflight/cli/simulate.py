@@ -10,7 +10,7 @@ import typer
 
 from inflight.cli.bench import REPORT_OPTION, check_step_log
 from inflight.cli.options import refuse_unused, with_settings
-from inflight.engine.cost_model import SOURCES, CostSettings, Profile, load_profile
+from inflight.engine.cost.model import SOURCES, CostSettings, Profile, load_profile
 from inflight.errors import InflightError
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.policies import load_policy

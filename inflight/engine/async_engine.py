@@ -10,11 +10,11 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
-from inflight.engine.choice import Choice
-from inflight.engine.encoder_front import Embedding, EncoderFront, Overflow, Ranked
-from inflight.engine.front import Front, Prompt, RequestOptions
+from inflight.engine.frontend.choice import Choice
+from inflight.engine.frontend.encoders import Embedding, EncoderFrontend, Overflow, Ranked
+from inflight.engine.frontend.frontend import Frontend, Prompt, RequestOptions
 from inflight.engine.outputs import Output, answer_bytes, join_into
-from inflight.engine.process import EngineProcess, Peer
+from inflight.engine.process.client import EngineProcess, Peer
 from inflight.engine.settings import EngineSettings
 from inflight.errors import EngineError, InflightError, RequestError
 from inflight.params import SamplingParams
@@ -30,7 +30,7 @@ ANSWER_TOO_LARGE = "The answer passes the limit of {} bytes (--max-answer-bytes)
 
 
 class Generation:
-    """The sequences of one call. News that the reader has not yet taken is joined, so it takes little room."""
+    """The sequences of one call. Deltas that the reader has not yet taken are joined, so they take little room."""
 
     def __init__(self, choices: Sequence[Choice], end: Callable[[Choice], None], most_bytes: float) -> None:
         self.choices = choices
@@ -45,7 +45,7 @@ class Generation:
         self._waiter: asyncio.Future[None] | None = None
 
     async def read(self, whole: bool = False) -> list[Output]:
-        """Wait for news, or for `whole` answers: at most one Output a choice. Empty once all have finished."""
+        """Wait for deltas, or for `whole` answers: at most one Output a choice. Empty once all have finished."""
         ready = await self.peek(whole)
         for each in ready:
             del self._unread[each.index]
@@ -64,7 +64,7 @@ class Generation:
         return ready
 
     def restart(self, choice: Choice) -> bool:
-        """Take back all news of a choice, unless the reader has had some."""
+        """Take back all deltas of a choice, unless the reader has had some."""
         if choice.index in self._begun:
             return False
         self._unread.pop(choice.index, None)
@@ -79,14 +79,14 @@ class Generation:
                 self._end(choice)
             self._wake()
 
-    def deliver(self, news: Output) -> None:
-        self._backlog += len(news.token_ids) * self._token_bytes
+    def deliver(self, delta: Output) -> None:
+        self._backlog += len(delta.token_ids) * self._token_bytes
         if self._backlog > self._most_bytes:
             self._unread.clear()
             self.abort(RequestError(ANSWER_TOO_LARGE.format(self._most_bytes), "max_tokens", "limit_exceeded"))
             return
-        join_into(self._unread, news)
-        if news.finish_reason:
+        join_into(self._unread, delta)
+        if delta.finish_reason:
             self._unfinished -= 1
         self._wake()
 
@@ -98,7 +98,7 @@ class Generation:
 class AsyncEngine:
     """Use it in `async with`. Its process starts loading the model as soon as it is constructed."""
 
-    front: Front  # once started
+    frontend: Frontend  # once started
     description: str  # once started: the device and the precision
 
     def __init__(self, model: str | EngineSettings | None = None, **settings: Any) -> None:
@@ -119,9 +119,9 @@ class AsyncEngine:
 
     async def __aenter__(self) -> Self:
         try:
-            self.front = await asyncio.to_thread(Front, self.settings)
-            vocabulary = self.front.vocabulary()
-            self.front.limits = await self._process.connect()
+            self.frontend = await asyncio.to_thread(Frontend, self.settings)
+            vocabulary = self.frontend.vocabulary()
+            self.frontend.limits = await self._process.connect()
             self.description = await self._process.ask("learn", vocabulary)
         except BaseException:
             await self.close()
@@ -140,31 +140,31 @@ class AsyncEngine:
         self, prompt: Prompt, params: SamplingParams | None = None, options: RequestOptions | None = None
     ) -> AsyncIterator[Output]:
         """What is new of each choice, as it comes. Closing or cancelling the iterator aborts the request."""
-        tokens = await self.off_loop(len(prompt), lambda: self.front.encode(prompt))
+        tokens = await self.off_loop(len(prompt), lambda: self.frontend.encode(prompt))
         options = replace(options or RequestOptions(), call=secrets.token_hex(8))
-        choices = self.front.choices([tokens], params or SamplingParams(), options)
+        choices = self.frontend.choices([tokens], params or SamplingParams(), options)
         async with aclosing(self._run(choices)) as outputs:
-            async for news in outputs:
-                yield news
+            async for delta in outputs:
+                yield delta
 
     async def embed(
         self, inputs: Prompt | Sequence[Prompt], overflow: Overflow = "refuse", dimensions: int | None = None
     ) -> list[Embedding]:
-        encoding = await asyncio.to_thread(EncoderFront(self.front, overflow).embed, inputs, dimensions)
+        encoding = await asyncio.to_thread(EncoderFrontend(self.frontend, overflow).embed, inputs, dimensions)
         return encoding.embeddings([output async for output in self._run(encoding.choices)])
 
     async def rerank(
         self, query: str, documents: Sequence[str], overflow: Overflow = "refuse", top_n: int | None = None
     ) -> list[Ranked]:
-        encoding = await asyncio.to_thread(EncoderFront(self.front, overflow).rerank, query, documents, top_n)
+        encoding = await asyncio.to_thread(EncoderFrontend(self.frontend, overflow).rerank, query, documents, top_n)
         return encoding.ranking([output async for output in self._run(encoding.choices)])
 
     async def _run(self, choices: Sequence[Choice]) -> AsyncGenerator[Output, None]:
         generation = self.submit(choices)
         try:
             while batch := await generation.read():
-                for news in batch:
-                    yield news
+                for delta in batch:
+                    yield delta
         finally:
             generation.abort()
 
@@ -176,7 +176,7 @@ class AsyncEngine:
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     def submit(self, choices: Sequence[Choice], most_bytes: float = math.inf) -> Generation:
-        """Queue what `front.choices` made. The caller reads the result to its end, or aborts it."""
+        """Queue what `frontend.choices` made. The caller reads the result to its end, or aborts it."""
         self._process.check_health()
         generation = Generation(choices, self._abort, most_bytes)
         self._open |= {choice.request.id: (choice, generation) for choice in choices}
@@ -187,7 +187,7 @@ class AsyncEngine:
 
     def queue_is_full(self, size: int) -> bool:
         """Counts the sequences beyond the seats, and those that the loop has kept waiting for another cause."""
-        beyond_seats = len(self._open) - self.engines * self.front.limits.max_batch_size
+        beyond_seats = len(self._open) - self.engines * self.frontend.limits.max_batch_size
         kept_waiting = min(self.stats.waiting, len(self._open))
         return beyond_seats >= self.engines * size or kept_waiting >= self.engines * max(size, 1)
 
@@ -198,7 +198,7 @@ class AsyncEngine:
     async def reconfigure(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Change the policy or budgets while serving. Returns the settings in force."""
         in_force: dict[str, Any] = await self._process.ask("reconfigure", dict(values))
-        self.front.follow(in_force)
+        self.frontend.follow(in_force)
         return in_force
 
     async def reset_prefix_cache(self) -> None:

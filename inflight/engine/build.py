@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from inflight.engine.cost_model import CostSettings
-from inflight.engine.cost_runner import CostRunner, WallClock
+from inflight.engine.cost.model import CostSettings
+from inflight.engine.cost.runner import CostRunner, WallClock
 from inflight.engine.loop import Grammars, Loop
-from inflight.engine.runner import Runner
+from inflight.engine.runners.interface import Runner
 from inflight.models.config import ModelConfig, load_config
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.policies import load_policy
@@ -46,9 +46,9 @@ def build_loop(
 
 def _real_runner(settings: LoopSettings, config: ModelConfig, on_lost: Callable[[str], None]) -> Runner:
     # These import torch.
-    from inflight.engine.encoder_runner import EncoderRunner
-    from inflight.engine.model_runner import ModelRunner
-    from inflight.engine.ranks import Ranks
+    from inflight.engine.runners.encoder import EncoderRunner
+    from inflight.engine.runners.model import ModelRunner
+    from inflight.engine.runners.ranks import Ranks
     from inflight.models.loading import load_encoder, load_model
 
     if settings.tp_size > 1:

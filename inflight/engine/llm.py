@@ -10,9 +10,9 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self
 
 from inflight.engine.build import build_loop
-from inflight.engine.choice import Choice
-from inflight.engine.encoder_front import Embedding, EncoderFront, Overflow, Ranked
-from inflight.engine.front import Front, Messages, Prompt, RequestOptions, listed
+from inflight.engine.frontend.choice import Choice
+from inflight.engine.frontend.encoders import Embedding, EncoderFrontend, Overflow, Ranked
+from inflight.engine.frontend.frontend import Frontend, Messages, Prompt, RequestOptions, listed
 from inflight.engine.grammars.pool import GrammarPool
 from inflight.engine.interrupts import uninterrupted
 from inflight.engine.loop import Loop
@@ -31,10 +31,10 @@ class LLM:
 
     def __init__(self, model: str | EngineSettings | None = None, **settings: Any) -> None:
         self.settings = EngineSettings.given(model, settings)
-        self.front = Front(self.settings)
+        self.front = Frontend(self.settings)
         self._grammars = GrammarPool(self.front.vocabulary)
         self._turn = threading.RLock()
-        self._open: dict[str, tuple[Choice, Unread]] = {}  # by sequence, each with its call's unread news
+        self._open: dict[str, tuple[Choice, Unread]] = {}  # by sequence, each with its call's unread deltas
         self._loop: Loop | None = build_loop(self.settings.for_loop(), self._grammars)
         self._closed_because = "This LLM has been closed: make a new one."
         self.front.limits = self.loop.limits
@@ -53,8 +53,8 @@ class LLM:
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
         """The answers in the prompts' order, `n` for each. A prompt is text or token ids."""
         outputs: dict[int, Output] = {}
-        for news in self.stream(prompts, params):
-            join_into(outputs, news)
+        for delta in self.stream(prompts, params):
+            join_into(outputs, delta)
         return [outputs[index] for index in sorted(outputs)]
 
     def chat(self, messages: Messages | Sequence[Messages], params: Params = None, **variables: Any) -> list[Output]:
@@ -74,14 +74,14 @@ class LLM:
         self, inputs: Prompt | Sequence[Prompt], overflow: Overflow = "refuse", dimensions: int | None = None
     ) -> list[Embedding]:
         """An embedding model's vectors, in the inputs' order."""
-        encoding = EncoderFront(self.front, overflow).embed(inputs, dimensions)
+        encoding = EncoderFrontend(self.front, overflow).embed(inputs, dimensions)
         return encoding.embeddings(self._run(encoding.choices))
 
     def rerank(
         self, query: str, documents: Sequence[str], overflow: Overflow = "refuse", top_n: int | None = None
     ) -> list[Ranked]:
         """A reranker's scores, best first."""
-        encoding = EncoderFront(self.front, overflow).rerank(query, documents, top_n)
+        encoding = EncoderFrontend(self.front, overflow).rerank(query, documents, top_n)
         return encoding.ranking(self._run(encoding.choices))
 
     def _run(self, choices: Sequence[Choice]) -> Generator[Output, None, None]:
@@ -94,11 +94,11 @@ class LLM:
                     if not unread:
                         self._step()
                     batch, unread[:] = unread[:], []
-                for news in batch:
-                    if isinstance(news, InflightError):
-                        raise news
-                    unfinished -= news.finish_reason is not None
-                    yield news
+                for delta in batch:
+                    if isinstance(delta, InflightError):
+                        raise delta
+                    unfinished -= delta.finish_reason is not None
+                    yield delta
         finally:
             with self._turn, uninterrupted():
                 for choice in choices:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
-from inflight.engine.runner import Masks, Runner
+from inflight.engine.runners.interface import Masks, Runner
 from inflight.errors import RequestError
 from inflight.scheduler.request import FinishReason, Request, Update
 from inflight.scheduler.scheduler import Scheduler
@@ -70,7 +70,7 @@ class Loop:
         return self._scheduler.wake_time if self._held else None
 
     def add(self, request: Request, arrival: float | None = None) -> None:
-        """Raises a RequestError if it could never run. `arrival` is when it reached the front, on the loop's clock."""
+        """Raises a RequestError if it could never run. `arrival` is when it reached the frontend, by `now`."""
         self._held = False
         self._scheduler.add(request, self._now(), arrival)
         if self._grammars:

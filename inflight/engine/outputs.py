@@ -38,13 +38,13 @@ class Output:
     vector: Sequence[float] = ()
 
 
-def join_into(outputs: dict[int, Output], news: Output) -> None:
-    """Append `news` to the output of the same index."""
-    output = outputs.setdefault(news.index, news)
-    if output is news:
+def join_into(outputs: dict[int, Output], delta: Output) -> None:
+    """Append `delta` to the output of the same index."""
+    output = outputs.setdefault(delta.index, delta)
+    if output is delta:
         return
-    output.text += news.text
-    output.token_ids += news.token_ids
-    output.logprobs += news.logprobs
-    output.finish_reason, output.cached_tokens = news.finish_reason, news.cached_tokens
-    output.timings, output.vector = news.timings, news.vector
+    output.text += delta.text
+    output.token_ids += delta.token_ids
+    output.logprobs += delta.logprobs
+    output.finish_reason, output.cached_tokens = delta.finish_reason, delta.cached_tokens
+    output.timings, output.vector = delta.timings, delta.vector

@@ -12,7 +12,7 @@ from inflight.engine.build import LoopSettings
 from inflight.errors import InflightError
 
 OBJECT_STORE_BYTES = 256 << 20  # only large messages pass through it
-CALLS_AT_ONCE = 100_000  # Ray's default is 5, and the front keeps its own queue limit
+CALLS_AT_ONCE = 100_000  # Ray's default is 5, and the frontend keeps its own queue limit
 
 
 def start_ray(address: str | None) -> None:
@@ -43,7 +43,7 @@ def start_ray(address: str | None) -> None:
 
 
 class Deployment:
-    """One front's replicas, under a name of their own."""
+    """One frontend's replicas, under a name of their own."""
 
     def __init__(self, settings: LoopSettings, count: int, address: str | None) -> None:
         if settings.device not in (None, "cpu", "cuda"):

@@ -1,4 +1,4 @@
-"""`AsyncEngine` over replicas. Text, keys, limits and metrics stay in the one front."""
+"""`AsyncEngine` over replicas. Text, keys, limits and metrics stay in the one frontend."""
 
 import time
 

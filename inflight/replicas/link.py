@@ -1,4 +1,4 @@
-"""The front's end of one replica."""
+"""The frontend's end of one replica."""
 
 import asyncio
 from collections.abc import AsyncGenerator

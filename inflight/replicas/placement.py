@@ -23,7 +23,7 @@ def pieces(request: Request, output: Sequence[int] = ()) -> list[tuple[int, int]
 
 
 class Place:
-    """What the front knows of a replica."""
+    """What the frontend knows of a replica."""
 
     def __init__(self, limits: Limits, caches: bool) -> None:
         self.limits = limits

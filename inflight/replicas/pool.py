@@ -10,7 +10,7 @@ from typing import Any
 
 from inflight.engine.async_engine import FAILED_STEPS_TOLERATED
 from inflight.engine.build import LoopSettings
-from inflight.engine.process import OnReport
+from inflight.engine.process.client import OnReport
 from inflight.errors import EngineError, InflightError
 from inflight.replicas.cluster import Deployment
 from inflight.replicas.link import Link, reports_of
@@ -44,7 +44,7 @@ class Pool:
         self._on_report, self._on_lost = on_report, on_lost
         self._deployment: Deployment | None = None
         self._tasks: dict[str, asyncio.Task[None]] = {}  # by replica, and under "" the one that finds them
-        self._lessons: list[tuple[Any, ...]] = []  # the calls that a new replica has missed
+        self._setup_calls: list[tuple[Any, ...]] = []  # the calls that a new replica has missed
         self._total = Stats()
 
     async def connect(self) -> Limits:
@@ -78,7 +78,7 @@ class Pool:
         if error := next((each for each in results if isinstance(each, Exception)), None):
             raise error
         if method == "learn" or (method == "reconfigure" and arguments[0]):
-            self._lessons.append((method, *arguments))
+            self._setup_calls.append((method, *arguments))
             for link in self.links if method == "reconfigure" else ():  # one may have joined meanwhile
                 link.tell(method, *arguments)
                 link.limits = replace(link.limits, max_batch_size=results[0]["max_batch_size"])
@@ -115,8 +115,8 @@ class Pool:
         link, reports = None, reports_of(handle, name)
         try:
             link = Link(handle, name, await anext(reports), self._settings.prefix_cache)
-            for lesson in self._lessons:
-                link.tell(*lesson)
+            for call in self._setup_calls:
+                link.tell(*call)
             self.links.append(link)
             if len(self.links) >= self._count and not self._started.done():
                 self._started.set_result(None)

@@ -1,4 +1,4 @@
-"""What runs on Ray: an engine's process, and the relay between it and the front.
+"""What runs on Ray: an engine's process, and the relay between it and the frontend.
 
 A message through Ray is dear, so all of a replica's sequences share one stream of reports. Every call but `hello`
 begins with the name of the replica that it is meant for.
@@ -16,11 +16,11 @@ from ray._common.network_utils import build_address
 from ray.serve._private import replica as ray_replica
 
 from inflight.engine.build import LoopSettings
-from inflight.engine.process import EngineProcess
+from inflight.engine.process.client import EngineProcess
 from inflight.errors import EngineError, InflightError
 
 REPORT_GAP_SECONDS = 0.005  # quicker steps travel together
-LEASE_SECONDS = 60  # without a word from the front, after which its replicas leave the cluster
+LEASE_SECONDS = 60  # without a word from the frontend, after which its replicas leave the cluster
 
 
 class Replica:
@@ -63,7 +63,7 @@ class Replica:
     async def tell(self, name: str, calls: Sequence[tuple[Any, ...]]) -> None:
         self._check_name(name)
         for method, *arguments in calls:
-            arrival = [time.monotonic()] if method == "add" else []  # the front's clock may be another machine's
+            arrival = [time.monotonic()] if method == "add" else []  # the frontend's clock may be another machine's
             self._process.tell(method, *arguments, *arrival)
 
     async def ask(self, name: str, method: str, *arguments: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Ray's router, made to follow the front's placement: its own measure of load counts calls, not sequences."""
+"""Ray's router, made to follow the frontend's placement: its own measure of load counts calls, not sequences."""
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from inflight.scheduler.blocks import BlockPool
-from inflight.scheduler.guard import Guard
+from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.packing import Packer, Shares
 from inflight.scheduler.queue import Queue
 from inflight.scheduler.request import WaitCause
@@ -18,7 +18,7 @@ MOST_SKIPPED = 1024  # sequences passed over because they wait for a shared pref
 
 
 @dataclass(slots=True)
-class Choice:
+class Selection:
     queue_cause: WaitCause  # of the waiting who are not in `causes`
     shares: Shares = field(default_factory=dict)
     causes: dict[SequenceState, WaitCause] = field(default_factory=dict)
@@ -27,7 +27,9 @@ class Choice:
 
 
 class Admission:
-    def __init__(self, settings: SchedulingSettings, limits: Limits, policy: Guard, queue: Queue, pool: BlockPool):
+    def __init__(
+        self, settings: SchedulingSettings, limits: Limits, policy: PolicyGuard, queue: Queue, pool: BlockPool
+    ):
         self._settings = settings
         self._limits = limits
         self._policy = policy
@@ -43,41 +45,41 @@ class Admission:
         seats: int,
         alone: bool,
         paused: bool,
-        landing: Collection[bytes],
+        in_flight_keys: Collection[bytes],
         now: float,
-    ) -> Choice:
+    ) -> Selection:
         """Share `budget` among the contexts `under_way` and those that may start.
 
-        `alone` says that the step has no generation. `landing` has keys of blocks that a step in flight computes.
+        `alone` says that the step has no generation. `in_flight_keys` are of blocks that a step in flight computes.
         """
-        choice = Choice("token_budget" if seats > 0 else "batch_size")
+        selection = Selection("token_budget" if seats > 0 else "batch_size")
         if paused:
-            choice.queue_cause = "kv_cache"
+            selection.queue_cause = "kv_cache"
         elif seats > 0 and self._queue:
             if self._policy.admits() or (alone and not under_way):
-                choice.queue_cause = self._walk(choice, under_way, budget, seats, set(landing))
+                selection.queue_cause = self._walk(selection, under_way, budget, seats, set(in_flight_keys))
             else:
-                choice.queue_cause = "policy"
-        contexts = [*under_way, *choice.admitted]
+                selection.queue_cause = "policy"
+        contexts = [*under_way, *selection.admitted]
         if not contexts:
-            return choice
+            return selection
         if self._policy.shares:
             contexts.sort(key=lambda each: (each.surplus, each.request.priority, self._policy.share(each)))
         allowed = self._policy.context_tokens(contexts, budget)
-        choice.shares = self._pack(contexts, allowed, budget, alone)
-        if held := self._held_for_a_group(choice, now):
-            choice.causes |= dict.fromkeys(held, "batch_delay")
-            going = [each for each in contexts if each.seat >= 0 or (each in choice.shares and each not in held)]
-            choice.shares = self._pack(going, allowed, budget, alone)
+        selection.shares = self._pack(contexts, allowed, budget, alone)
+        if held := self._held_for_a_group(selection, now):
+            selection.causes |= dict.fromkeys(held, "batch_delay")
+            going = [each for each in contexts if each.seat >= 0 or (each in selection.shares and each not in held)]
+            selection.shares = self._pack(going, allowed, budget, alone)
         for sequence in contexts:
-            if sequence not in choice.shares:
-                cause = choice.causes.setdefault(sequence, "policy" if allowed < budget else "token_budget")
+            if sequence not in selection.shares:
+                cause = selection.causes.setdefault(sequence, "policy" if allowed < budget else "token_budget")
                 if sequence.seat < 0:  # the seat and blocks that it was offered stay empty, so they stopped no one
-                    choice.queue_cause = cause
-        return choice
+                    selection.queue_cause = cause
+        return selection
 
     def _walk(
-        self, choice: Choice, under_way: list[SequenceState], budget: int, seats: int, computing: set[bytes]
+        self, selection: Selection, under_way: list[SequenceState], budget: int, seats: int, computing: set[bytes]
     ) -> WaitCause:
         """Admit the waiting in order, up to the first that does not fit. Returns what holds up the rest."""
         pool = self._pool
@@ -87,15 +89,15 @@ class Admission:
         revived: set[int] = set()
         lookahead = LOOKAHEAD
         for sequence in self._queue.in_order():
-            if len(choice.admitted) == seats:
+            if len(selection.admitted) == seats:
                 break
-            lookahead = lookahead or self._reach(budget, choice, seats)
-            if not lookahead or len(choice.causes) == MOST_SKIPPED:
+            lookahead = lookahead or self._reach(budget, selection, seats)
+            if not lookahead or len(selection.causes) == MOST_SKIPPED:
                 return "shared_prefix" if lookahead else "token_budget"
             lookahead -= budget < pool.block_size
             hits = pool.match(sequence)
             if pool.key_wanted(sequence) in computing:
-                choice.causes[sequence] = "shared_prefix"
+                selection.causes[sequence] = "shared_prefix"
                 continue
             charge = pool.blocks_for(self._policy.charge(sequence))
             idle = pool.idle_among(hits) - revived
@@ -103,16 +105,16 @@ class Admission:
             if free < 0 and charge:
                 return "kv_cache"
             revived |= idle
-            choice.admitted[sequence] = hits, charge
+            selection.admitted[sequence] = hits, charge
             budget = self._offer(sequence, budget, computing)
-        return "batch_size" if len(choice.admitted) == seats else "token_budget"
+        return "batch_size" if len(selection.admitted) == seats else "token_budget"
 
-    def _reach(self, budget: int, choice: Choice, seats: int) -> int:
+    def _reach(self, budget: int, selection: Selection, seats: int) -> int:
         """How much further the walk must go to someone whose whole context may fit the last few tokens, or 0."""
         if not budget or self._policy.shares or self._policy.reorder in ("front", "tenants"):
             return 0
-        skipped = len(choice.causes)
-        behind = islice(self._queue.in_order(), len(choice.admitted) + skipped, seats + (skipped and MOST_SKIPPED))
+        skipped = len(selection.causes)
+        behind = islice(self._queue.in_order(), len(selection.admitted) + skipped, seats + (skipped and MOST_SKIPPED))
         return next((count for count, each in enumerate(behind, 1) if self._pool.might_need_only(each, budget)), 0)
 
     def _offer(self, sequence: SequenceState, budget: int, computing: set[bytes]) -> int:
@@ -134,9 +136,9 @@ class Admission:
             return self._packer.pack([first], budget)
         return {first: budget} if alone else {}
 
-    def _held_for_a_group(self, choice: Choice, now: float) -> set[SequenceState]:
+    def _held_for_a_group(self, selection: Selection, now: float) -> set[SequenceState]:
         """Those that could start, and wait for a preferred batch size."""
-        ready = [each for each in choice.shares if each.seat < 0]
+        ready = [each for each in selection.shares if each.seat < 0]
         if len(ready) in (0, self._limits.max_batch_size):
             return set()
         if sizes := [size for size in self._settings.preferred_batch_size if size <= len(ready)]:
@@ -146,5 +148,5 @@ class Admission:
         due = round(min(each.arrival for each in ready) + self._settings.max_queue_delay_ms / 1000, 9)
         if now >= due:
             return set()
-        choice.wake_time = due
+        selection.wake_time = due
         return set(ready)

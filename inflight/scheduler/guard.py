@@ -12,7 +12,7 @@ Answer = TypeVar("Answer")
 logger = logging.getLogger(__name__)
 
 
-class Guard:
+class PolicyGuard:
     def __init__(self, policy: Policy, on_error: Callable[[str], None]) -> None:
         self.error: str | None = None  # the policy's latest kind of failure, if it has had any
         self._on_error = on_error

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from inflight.scheduler.admission import Admission, Choice
+from inflight.scheduler.admission import Admission, Selection
 from inflight.scheduler.blocks import BlockPool
-from inflight.scheduler.guard import Guard
+from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.policy import State
 from inflight.scheduler.preemption import newest_surplus, next_to_yield
 from inflight.scheduler.roster import Roster
@@ -26,7 +26,7 @@ class Flight:
     sequences: list[SequenceState]  # by entry
     time: float
     paused: list[str]
-    landing: Collection[bytes]  # the key of the first block that each context computes
+    in_flight_keys: Collection[bytes]  # the key of the first block that each context computes
 
 
 class Planner:
@@ -36,7 +36,7 @@ class Planner:
         self,
         settings: SchedulingSettings,
         limits: Limits,
-        policy: Guard,
+        policy: PolicyGuard,
         roster: Roster,
         pool: BlockPool,
         drafter: Drafter | None,
@@ -84,52 +84,52 @@ class Planner:
             if len(sequence.blocks) > sequence.charge:
                 roster.recharge(sequence)
 
-        choice, served = self._choose(generating, not all(each.yielded for each in paused), in_flight, now)
+        selection, served = self._choose(generating, not all(each.yielded for each in paused), in_flight, now)
         for sequence in paused:  # only now, so that none takes back the room that it has just given up
             roster.enqueue(sequence)
-        choice.causes |= dict.fromkeys(held, "grammar")
-        self.wake_time = choice.wake_time
-        starts = self._start(choice, new_blocks)
-        for sequence in choice.shares:
+        selection.causes |= dict.fromkeys(held, "grammar")
+        self.wake_time = selection.wake_time
+        starts = self._start(selection, new_blocks)
+        for sequence in selection.shares:
             roster.waits.mark(sequence, "context", now)
-        roster.waits.plan(choice.queue_cause, choice.causes, now)
-        if not served and not choice.shares:
+        roster.waits.plan(selection.queue_cause, selection.causes, now)
+        if not served and not selection.shares:
             return None
-        landing = {key for each in choice.shares if (key := self._pool.key_offered(each))}
-        sequences = [*generating[:served], *choice.shares]
-        step = self._step(number, sequences, positions[:served], choice, starts, new_blocks)
-        return Flight(step, sequences, now, [each.id for each in paused], landing)
+        in_flight_keys = {key for each in selection.shares if (key := self._pool.key_offered(each))}
+        sequences = [*generating[:served], *selection.shares]
+        step = self._step(number, sequences, positions[:served], selection, starts, new_blocks)
+        return Flight(step, sequences, now, [each.id for each in paused], in_flight_keys)
 
     def _next_to_yield(self) -> SequenceState | None:
         return next_to_yield(self._limits, self._policy, self._roster, self._pool)
 
     def _choose(
         self, generating: list[SequenceState], paused: bool, in_flight: Flight | None, now: float
-    ) -> tuple[Choice, int]:
+    ) -> tuple[Selection, int]:
         """The step's contexts, and how many of those `generating` it serves."""
         roster, budget = self._roster, self._limits.max_num_tokens
         contexts_first = self._policy.contexts_first()
         served = min(len(generating), budget)
         others = roster.running if len(generating) < len(roster.running) else ()
-        choice = self._admission.choose(
+        selection = self._admission.choose(
             [each for each in others if each.planned < each.context_end],
             budget=budget if contexts_first else budget - served,
             seats=self._limits.max_batch_size - len(roster.running) - len(roster.leaving),
             alone=not generating,
             paused=paused,
-            landing=in_flight.landing if in_flight else (),
+            in_flight_keys=in_flight.in_flight_keys if in_flight else (),
             now=now,
         )
-        if contexts_first and choice.shares:
-            choice.causes |= dict.fromkeys(generating, "policy")
-            return choice, 0
-        choice.causes |= dict.fromkeys(generating[served:], "token_budget")
-        return choice, served
+        if contexts_first and selection.shares:
+            selection.causes |= dict.fromkeys(generating, "policy")
+            return selection, 0
+        selection.causes |= dict.fromkeys(generating[served:], "token_budget")
+        return selection, served
 
-    def _start(self, choice: Choice, new_blocks: NewBlocks) -> list[Start]:
-        starting = [each for each in choice.shares if each.seat < 0]
+    def _start(self, selection: Selection, new_blocks: NewBlocks) -> list[Start]:
+        starting = [each for each in selection.shares if each.seat < 0]
         # All take their cached blocks before any takes a new one, which might evict them.
-        starts = [self._roster.start(each, *choice.admitted[each]) for each in starting]
+        starts = [self._roster.start(each, *selection.admitted[each]) for each in starting]
         for sequence in starting:
             if not sequence.request.whole:
                 self._pool.grow(sequence, sequence.context_end)
@@ -141,20 +141,20 @@ class Planner:
         number: int,
         sequences: list[SequenceState],
         positions: list[int],
-        choice: Choice,
+        selection: Selection,
         starts: list[Start],
         new_blocks: NewBlocks,
     ) -> Step:
         """Move the planned cursors. `positions` are of the sequences in generation, which come first."""
         generating = len(positions)
-        counts = [1] * generating + list(choice.shares.values())
+        counts = [1] * generating + list(selection.shares.values())
         drafts = self._draft(sequences[:generating], counts, new_blocks)
-        positions += [each.planned for each in choice.shares]
+        positions += [each.planned for each in selection.shares]
         for sequence, count in zip(sequences, counts, strict=True):
             sequence.planned += count
         ending = [
             entry
-            for entry, each in enumerate(choice.shares, generating)
+            for entry, each in enumerate(selection.shares, generating)
             if each.planned == each.context_end <= each.last
         ]
         return Step(

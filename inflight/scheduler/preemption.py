@@ -3,7 +3,7 @@
 from itertools import islice
 
 from inflight.scheduler.blocks import BlockPool
-from inflight.scheduler.guard import Guard
+from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.roster import Roster
 from inflight.scheduler.sequence import SequenceState
 from inflight.scheduler.settings import Limits
@@ -11,7 +11,7 @@ from inflight.scheduler.settings import Limits
 MOST_NEWCOMERS = 16  # that a step makes room for
 
 
-def next_to_yield(limits: Limits, policy: Guard, roster: Roster, pool: BlockPool) -> SequenceState | None:
+def next_to_yield(limits: Limits, policy: PolicyGuard, roster: Roster, pool: BlockPool) -> SequenceState | None:
     """One to pause for the first of the waiting who could get tokens in this step, but has no room."""
     if not roster.queue or not (policy.preempts or roster.calls.any_surplus):
         return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from inflight.scheduler.blocks import BlockPool
-from inflight.scheduler.guard import Guard
+from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.sequence import SequenceState
 
 WINDOW = 64  # sequences, or tenants, that a policy with a moving key is asked about in a step
@@ -18,7 +18,7 @@ class Queue:
     A sorted list, unlike a heap, is walked without being taken apart, and most who are looked at stay.
     """
 
-    def __init__(self, policy: Guard, pool: BlockPool) -> None:
+    def __init__(self, policy: PolicyGuard, pool: BlockPool) -> None:
         self._policy = policy
         self._pool = pool
         self._lanes: dict[str, list[SequenceState]] = {}  # one, or one a tenant with the least recently served first

@@ -54,7 +54,7 @@ class Timings:
 
 @dataclass(slots=True)
 class Update:
-    """News of one sequence. Each gets exactly one update with a `finish_reason`, its last."""
+    """What is new of one sequence. Each gets exactly one update with a `finish_reason`, its last."""
 
     id: str
     tokens: Sequence[int]  # new ones; a stop token is included

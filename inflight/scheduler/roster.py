@@ -5,7 +5,7 @@ from itertools import count
 
 from inflight.scheduler.blocks import BlockPool
 from inflight.scheduler.calls import Calls
-from inflight.scheduler.guard import Guard
+from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.queue import Queue
 from inflight.scheduler.request import FinishReason, Request, Update
 from inflight.scheduler.sequence import SequenceState
@@ -16,7 +16,7 @@ from inflight.scheduler.waits import Waits
 
 
 class Roster:
-    def __init__(self, policy: Guard, pool: BlockPool, log: StepLog, now: float) -> None:
+    def __init__(self, policy: PolicyGuard, pool: BlockPool, log: StepLog, now: float) -> None:
         self.sequences: dict[str, SequenceState] = {}
         self.running: list[SequenceState] = []  # in the order of starting
         self.leaving: list[SequenceState] = []  # ended, with a seat and blocks that a step in flight still writes
@@ -32,7 +32,7 @@ class Roster:
         self._seats: list[int] = []  # a heap of those that were vacated
         self._serials = count()
 
-    def follow(self, policy: Guard) -> None:
+    def follow(self, policy: PolicyGuard) -> None:
         """Order and charge everyone anew."""
         self._policy, self.queue = policy, Queue(policy, self._pool)
         self.calls = Calls(policy.seats_a_call())
@@ -121,7 +121,7 @@ class Roster:
         self._log.finish(sequence, update, now)
         return update
 
-    def see_off(self) -> None:
+    def release_finished(self) -> None:
         """Free what those who have left still held, once no step in flight writes it."""
         for sequence in self.leaving:
             if sequence.planned <= sequence.computed:

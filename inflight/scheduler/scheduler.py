@@ -7,7 +7,7 @@ from typing import Any
 
 from inflight.errors import EngineError, InflightError, ModelError, RequestError
 from inflight.scheduler.blocks import BlockPool
-from inflight.scheduler.guard import Guard
+from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.planner import Flight, Planner, state_of
 from inflight.scheduler.policies import load_policy, policy_name
 from inflight.scheduler.policy import StepReport
@@ -40,7 +40,7 @@ class Scheduler:
         self.limits = limits
         self._ceiling = ceiling or limits
         self._first_policy = settings.policy
-        self._policy = Guard(load_policy(settings.policy), lambda error: self._log.policy_error(error))
+        self._policy = PolicyGuard(load_policy(settings.policy), lambda error: self._log.policy_error(error))
         self._policy.show(state_of(settings, limits, now, 0, Work()))
         self._pool = BlockPool(limits.blocks, limits.block_size, settings.prefix_cache)
         self._log: StepLog = StepLog(settings.step_log, self.describe() | dict(about or {}), now)
@@ -111,7 +111,7 @@ class Scheduler:
         gauges = self._gauges()
         updates = self._fail_not_finite(flight, result, now)
         updates += self._commit_generation(flight, result, now) + self._commit_contexts(flight, result, now)
-        self._roster.see_off()
+        self._roster.release_finished()
         start, self._committed_at = max(flight.time, self._committed_at), now
         work = step.work()
         self._policy.observe(StepReport(now - start, work, flight.sequences, tuple(step.counts)))
@@ -125,7 +125,7 @@ class Scheduler:
         self._flights.clear()
         for sequence in roster.running + roster.leaving:
             sequence.planned = sequence.computed
-        roster.see_off()
+        roster.release_finished()
         roster.totals.failed_steps += 1
         error = EngineError(message)
         updates = [roster.leave(each, Update(each.id, (), error=error), "error", now) for each in roster.running[:]]
@@ -145,7 +145,7 @@ class Scheduler:
         ):
             raise InflightError("An input that cannot be chunked is longer than that max_num_tokens: try again later.")
         if settings.policy != self.settings.policy:
-            self._policy = Guard(load_policy(settings.policy), self._log.policy_error)
+            self._policy = PolicyGuard(load_policy(settings.policy), self._log.policy_error)
             self._policy.show(state_of(settings, limits, now, len(self._roster.queue), Work()))
             self._roster.follow(self._policy)
         self.settings, self.limits = settings, limits

@@ -9,15 +9,15 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inflight.errors import InflightError
-from inflight.server import encoders, tokens
 from inflight.server.bodies import SchedulerBody
-from inflight.server.chat import ChatView
-from inflight.server.completions import CompletionView
 from inflight.server.dashboard import add_dashboard
 from inflight.server.errors import HttpError, Json, as_told
 from inflight.server.guard import Guard
 from inflight.server.http import AnswerResponse, JsonResponse, error_response, read_body
-from inflight.server.responses import ResponsesView
+from inflight.server.openai import encoders, tokens
+from inflight.server.openai.chat import ChatView
+from inflight.server.openai.completions import CompletionView
+from inflight.server.openai.responses import ResponsesView
 from inflight.server.service import Service
 from inflight.server.view import View
 
@@ -119,7 +119,7 @@ def _add_tokens(app: App, service: Service) -> None:
 
 def _add_status(app: App, service: Service) -> None:
     def card(name: str) -> Json:
-        facts = {"root": service.settings.model, "max_model_len": service.engine.front.limits.max_seq_len}
+        facts = {"root": service.settings.model, "max_model_len": service.engine.frontend.limits.max_seq_len}
         return {"id": name, "object": "model", "created": service.started, "owned_by": "inflight", **facts}
 
     @app.get("/v1/models")

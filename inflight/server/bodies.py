@@ -121,7 +121,7 @@ class ModelBody(Body):
     model: str | None = None
 
 
-class Sampling(Body):
+class SamplingBody(Body):
     """These go to SamplingParams as they are. Those left out take the model's own defaults."""
 
     n: int = 1
@@ -147,7 +147,7 @@ class QueuedBody(ModelBody):
     user: str = ""
 
 
-class GenerationBody(QueuedBody, Sampling):
+class GenerationBody(QueuedBody, SamplingBody):
     lacking = dict.fromkeys(
         ("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "use structured_outputs"
     )

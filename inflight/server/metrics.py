@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from inflight.engine.async_engine import AsyncEngine
-from inflight.engine.choice import Choice
+from inflight.engine.frontend.choice import Choice
 from inflight.engine.outputs import Output
 from inflight.scheduler.request import WaitCause
 from inflight.scheduler.stats import Stats

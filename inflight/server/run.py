@@ -11,7 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from inflight.engine.async_engine import AsyncEngine
-from inflight.engine.collector import calm_collector
+from inflight.engine.process.gc_tuning import tune_gc
 from inflight.host import allow_many_connections
 from inflight.server.app import build_app
 from inflight.server.connection import Connection
@@ -54,13 +54,17 @@ async def run_server(engine: AsyncEngine, settings: ServerSettings, listener: so
     async with engine:
         app = build_app(Service(engine, settings), on_loopback=ipaddress.ip_address(host).is_loopback)
         allow_many_connections()
-        calm_collector()
+        tune_gc()
         listen(listener, settings)
         server = Server(_config(app, settings), engine, settings.shutdown_timeout)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)  # or uvicorn would die of the signal once it has drained
         address = f"[{host}]" if ":" in host else host
-        cache = "" if engine.front.config.head else f", with a cache of {engine.front.limits.kv_cache_tokens:,} tokens,"
+        cache = (
+            ""
+            if engine.frontend.config.head
+            else f", with a cache of {engine.frontend.limits.kv_cache_tokens:,} tokens,"
+        )
         about = f"{settings.model_names[0]} on {engine.description}{cache}"
         print(f"Serving {about} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
         await server.serve([listener])

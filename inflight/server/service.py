@@ -8,12 +8,12 @@ from functools import partial
 from typing import TypeVar
 
 from inflight.engine.async_engine import AsyncEngine, Generation
-from inflight.engine.choice import Choice
-from inflight.engine.front import RequestOptions
+from inflight.engine.frontend.choice import Choice
+from inflight.engine.frontend.frontend import RequestOptions
 from inflight.engine.outputs import Output, answer_bytes
 from inflight.errors import RequestError
 from inflight.params import SamplingParams
-from inflight.server.bodies import GenerationBody, ModelBody, QueuedBody, Sampling
+from inflight.server.bodies import GenerationBody, ModelBody, QueuedBody, SamplingBody
 from inflight.server.conversation import Chat
 from inflight.server.errors import HttpError, as_told
 from inflight.server.metrics import Metrics
@@ -54,29 +54,31 @@ class Answer:
         try:
             while batch := await self.generation.read():
                 events: list[bytes] = []
-                for news in batch:
-                    self._count(news)
-                    if news.prompt_logprobs or len(news.logprobs) > 1:
-                        yield b"".join([*events, await self._off_loop(_effort(news), partial(self.view.events, news))])
+                for delta in batch:
+                    self._count(delta)
+                    if delta.prompt_logprobs or len(delta.logprobs) > 1:
+                        yield b"".join(
+                            [*events, await self._off_loop(_effort(delta), partial(self.view.events, delta))]
+                        )
                         events = []
                     else:
-                        events.append(self.view.events(news))
+                        events.append(self.view.events(delta))
                 if events:
                     yield b"".join(events)
         except Exception as error:
             yield self.view.failure(as_told(error))
 
-    def _count(self, news: Output) -> None:
-        self.view.count(news)
-        if news.finish_reason:
-            self._metrics.finished(self._arrival, self.generation.choices[news.index], news)
+    def _count(self, delta: Output) -> None:
+        self.view.count(delta)
+        if delta.finish_reason:
+            self._metrics.finished(self._arrival, self.generation.choices[delta.index], delta)
 
 
 class Service:
     def __init__(self, engine: AsyncEngine, settings: ServerSettings) -> None:
         self.engine = engine
         self.settings = settings
-        self.chat = Chat(engine.front)
+        self.chat = Chat(engine.frontend)
         self.metrics = Metrics(engine, settings.model_names[0])
         self.started = int(time.time())
 
@@ -109,10 +111,10 @@ class Service:
             )
 
     def _prepare(self, kind: type[View], raw: bytes, caller: Caller) -> tuple[View, list[Choice]]:
-        body, front = self.parse(kind.body_type, raw), self.engine.front
+        body, frontend = self.parse(kind.body_type, raw), self.engine.frontend
         self._check_limits(body)
-        view = kind(body, body.model or self.settings.model_names[0], front, self.chat)
-        given = {name: value for name in Sampling.model_fields if (value := getattr(body, name)) is not None}
+        view = kind(body, body.model or self.settings.model_names[0], frontend, self.chat)
+        given = {name: value for name in SamplingBody.model_fields if (value := getattr(body, name)) is not None}
         params = SamplingParams(**given | view.params)
         if schema := params.json_schema or params.regex or params.grammar:
             size = len(schema if isinstance(schema, str) else encode(schema))
@@ -122,7 +124,7 @@ class Service:
         if view.echoes:
             size = answer_bytes(prompt_tokens, params.prompt_logprobs)
             self.check_limit("max_answer_bytes", size, "The size in bytes of the echoed prompts", "echo")
-        return view, front.choices(view.prompts, params, request_options(body, caller, view.id))
+        return view, frontend.choices(view.prompts, params, request_options(body, caller, view.id))
 
     def _check_limits(self, body: GenerationBody) -> None:
         self.check_limit("max_n", body.n, "n", "n")

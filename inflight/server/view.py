@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
-from inflight.engine.front import Front
+from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.outputs import Output
 from inflight.errors import InflightError
 from inflight.scheduler.request import Timings
@@ -54,30 +54,30 @@ class View(ABC):
     params: Json  # arguments of SamplingParams, beside those that every route has
     echoes = False  # whether the answer repeats the prompts
 
-    def __init__(self, body: Any, model: str, front: Front, chat: Chat) -> None:
+    def __init__(self, body: Any, model: str, frontend: Frontend, chat: Chat) -> None:
         self.body = body
         self.model = model
-        self.front = front
+        self.frontend = frontend
         self.id = new_id(self.id_prefix)
         self.created = int(time.time())
         self.generated = self.cached = self.finished = 0
         self.timings: Timings | None = None  # of the choice that finished last
 
-    def count(self, news: Output) -> None:
-        self.generated += len(news.token_ids)
-        if news.finish_reason:
+    def count(self, delta: Output) -> None:
+        self.generated += len(delta.token_ids)
+        if delta.finish_reason:
             self.finished += 1
-            self.timings = news.timings
-            if news.index % self.body.n == 0:  # a prompt counts once
-                self.cached += news.cached_tokens
+            self.timings = delta.timings
+            if delta.index % self.body.n == 0:  # a prompt counts once
+                self.cached += delta.cached_tokens
 
     @abstractmethod
     def whole(self, outputs: list[Output]) -> Json:
         """The unstreamed answer."""
 
     @abstractmethod
-    def events(self, news: Output) -> bytes:
-        """The server-sent events that tell `news`."""
+    def events(self, delta: Output) -> bytes:
+        """The server-sent events that tell `delta`."""
 
     @abstractmethod
     def failure(self, error: InflightError) -> bytes:
@@ -89,12 +89,12 @@ class ChoicesView(View):
 
     object_names: ClassVar[tuple[str, str]]  # of an answer and of a chunk
 
-    def __init__(self, body: Any, model: str, front: Front, chat: Chat) -> None:
-        super().__init__(body, model, front, chat)
+    def __init__(self, body: Any, model: str, frontend: Frontend, chat: Chat) -> None:
+        super().__init__(body, model, frontend, chat)
         self._frames: dict[int, tuple[bytes, bytes]] = {}  # by choice
 
     @abstractmethod
-    def choice(self, news: Output, streamed: bool) -> Json: ...
+    def choice(self, delta: Output, streamed: bool) -> Json: ...
 
     def is_verbatim(self, index: int) -> bool:
         """Whether the rest of a choice that has begun is passed on as it is."""
@@ -104,15 +104,15 @@ class ChoicesView(View):
         choices = (self.choice(output, False) for output in outputs)
         return self._envelope(False, choices) | {"usage": self._usage(), "timings": self.timings}
 
-    def events(self, news: Output) -> bytes:
-        if (frame := self._frames.get(news.index)) and not news.finish_reason:  # nearly every token's way
-            return encode_basestring_ascii(news.text).encode().join(frame)
-        chunk, options = self._envelope(True, [self.choice(news, True)]), self.body.stream_options
+    def events(self, delta: Output) -> bytes:
+        if (frame := self._frames.get(delta.index)) and not delta.finish_reason:  # nearly every token's way
+            return encode_basestring_ascii(delta.text).encode().join(frame)
+        chunk, options = self._envelope(True, [self.choice(delta, True)]), self.body.stream_options
         if options.continuous_usage_stats:
             chunk["usage"] = self._usage()
-        elif not news.finish_reason and self.params["logprobs"] is None and self.is_verbatim(news.index):
-            self._frames[news.index] = self._frame(news.index)
-        if not news.finish_reason or self.finished < len(self.prompts) * self.body.n:
+        elif not delta.finish_reason and self.params["logprobs"] is None and self.is_verbatim(delta.index):
+            self._frames[delta.index] = self._frame(delta.index)
+        if not delta.finish_reason or self.finished < len(self.prompts) * self.body.n:
             return b"data: %b\n\n" % encode(chunk)
         chunk["timings"] = self.timings
         totals = [chunk | {"choices": [], "usage": self._usage()}] if options.include_usage else []

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from inflight import AsyncEngine, InflightError, Policy, SamplingParams
-from inflight.engine.front import RequestOptions
+from inflight.engine.frontend.frontend import RequestOptions
 
 SETTINGS = {"model": "llama-3.2-1b", "random_weights": True, "step_time": 0.001}
 
@@ -36,10 +36,10 @@ def test_leaving_a_stream_frees_its_blocks_and_the_idle_process_sleeps_until_clo
 def test_a_reader_that_falls_behind_gets_the_tokens_joined_and_a_group_waits_out_its_delay():
     async def main():
         async with AsyncEngine(**SETTINGS, preferred_batch_size=4, max_queue_delay_ms=50) as engine:
-            generation = engine.submit(engine.front.choices([[1]], SamplingParams(max_tokens=20), RequestOptions()))
+            generation = engine.submit(engine.frontend.choices([[1]], SamplingParams(max_tokens=20), RequestOptions()))
             await until(lambda: engine.stats.steps == 20)
-            (news,) = await generation.read()
-            assert len(news.token_ids) == 20 and news.timings.queue_ms >= 50 and await generation.read() == []
+            (delta,) = await generation.read()
+            assert len(delta.token_ids) == 20 and delta.timings.queue_ms >= 50 and await generation.read() == []
 
     asyncio.run(main())
 

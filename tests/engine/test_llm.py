@@ -156,7 +156,7 @@ def test_ctrl_c_aborts_its_call_and_changes_no_other_answer(llm, monkeypatch, ct
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         press_ctrl_c(patch, attrgetter(owner)(llm), method)
         llm.generate("Once upon a time", GREEDY)
-    assert [token for news in (*begun, *other) for token in news.token_ids] == expected
+    assert [token for delta in (*begun, *other) for token in delta.token_ids] == expected
     assert not llm.loop.has_work and llm.loop.stats().blocks_used == 0
 
 
@@ -265,7 +265,7 @@ from inflight import LLM, AsyncEngine, SamplingParams
 
 async def main():
     async with AsyncEngine(**settings) as engine:
-        print(sum([len(news.token_ids) async for news in engine.generate([1], SamplingParams(max_tokens=3))]))
+        print(sum([len(delta.token_ids) async for delta in engine.generate([1], SamplingParams(max_tokens=3))]))
 
 settings = dict(model="llama-3.2-1b", random_weights=True, step_time=0.001)
 print(len(LLM(**settings).generate([1], SamplingParams(max_tokens=2))[0].token_ids))

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from inflight import LLM, InflightError, SamplingParams
-from inflight.engine.front import Front
+from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.settings import EngineSettings
 from inflight.models.config import load_config
 from inflight.models.loading import load_model
@@ -266,10 +266,10 @@ def test_a_checkpoints_way_of_sampling_is_followed_or_refused(folder, file, valu
     change_config(folder, **values) if file == "config.json" else (folder / file).write_text(json.dumps(values))
     settings = EngineSettings(model=str(folder))
     if isinstance(defaults, dict):
-        assert Front(settings).sampling_defaults == defaults
+        assert Frontend(settings).sampling_defaults == defaults
     else:
         with pytest.raises(InflightError, match=defaults):
-            Front(settings)
+            Frontend(settings)
 
 
 def test_a_config_saved_on_windows_is_the_same(folder, tiny_model):

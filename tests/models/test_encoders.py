@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from inflight import LLM, InflightError, RequestError
-from inflight.engine.encoder_front import EncoderFront
-from inflight.engine.encoder_runner import EncoderRunner
+from inflight.engine.frontend.encoders import EncoderFrontend
 from inflight.engine.loop import Loop
+from inflight.engine.runners.encoder import EncoderRunner
 from inflight.models.config import load_config
 from inflight.models.settings import ModelSettings
 from tests.engine.stand_ins import Lagging
@@ -158,7 +158,7 @@ def test_a_queue_between_17_and_255_runs_only_preferred_batches(folder, words):
     llm = LLM(folder, preferred_batch_size=(8, 16), max_queue_delay_ms=3_600_000)
     waiting = 0
     for held in [17, 18, 23, 24, 31, 33, 64, 127, 128, 129, 144, 254, 255, *[17] * 16]:
-        for choice in EncoderFront(llm.front, "refuse").embed(["w1 " * words] * (held - waiting), None).choices:
+        for choice in EncoderFrontend(llm.front, "refuse").embed(["w1 " * words] * (held - waiting), None).choices:
             llm.loop.add(choice.request)
         waiting = max(held, waiting)
         ran = len(llm.loop.step())

@@ -15,12 +15,12 @@ BLOCKS = 1024  # of each replica
 
 
 def processes(server):
-    front = psutil.Process(server.process.pid)
-    return [front, *front.children(recursive=True)]
+    frontend = psutil.Process(server.process.pid)
+    return [frontend, *frontend.children(recursive=True)]
 
 
 def engines(server):
-    return [each for each in processes(server) if "inflight.engine.worker" in command_of(each)]
+    return [each for each in processes(server) if "inflight.engine.process.worker" in command_of(each)]
 
 
 def command_of(process):

@@ -6,8 +6,8 @@ import zlib
 
 from inflight.bench.simulation.simulator import simulate
 from inflight.bench.workloads.rows import WorkloadRow
-from inflight.engine.cost_model import AMPLE, CostSettings
-from inflight.engine.cost_runner import VirtualClock
+from inflight.engine.cost.model import AMPLE, CostSettings
+from inflight.engine.cost.runner import VirtualClock
 from inflight.engine.loop import Loop
 from inflight.scheduler.request import Logprob
 from inflight.scheduler.settings import SchedulingSettings

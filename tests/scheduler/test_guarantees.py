@@ -149,10 +149,10 @@ def play(rng, policy):
                 requests[request.id], latency[request.id] = request, -runner.clock.now()
             except RequestError:
                 assert len(request.prompt) > loop.limits.max_num_tokens
-        news, launched = stir(rng, loop, requests), len(runner.steps)
-        latency |= {update.id: latency[update.id] + runner.clock.now() for update in news}
-        updates += news + (news := loop.step())
-        latency |= {update.id: latency[update.id] + runner.clock.now() for update in news if update.finish_reason}
+        delta, launched = stir(rng, loop, requests), len(runner.steps)
+        latency |= {update.id: latency[update.id] + runner.clock.now() for update in delta}
+        updates += delta + (delta := loop.step())
+        latency |= {update.id: latency[update.id] + runner.clock.now() for update in delta if update.finish_reason}
         for step in runner.steps[launched:]:
             assert 0 < sum(step.counts) <= loop.limits.max_num_tokens
             assert len(set(step.seats)) == len(step.ids) <= loop.limits.max_batch_size

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from inflight import InflightError, Policy
-from inflight.engine.cost_model import Costs, CostSettings, Profile
+from inflight.engine.cost.model import Costs, CostSettings, Profile
 from inflight.scheduler.policies import load_policy, policy_names
 from tests.scheduler.harness import rows_of, run_rows, spell
 

@@ -90,7 +90,7 @@ class Server:
         return self._log.read_text()
 
     def peak_memory(self, pid=None):
-        """Of the front, by default."""
+        """Of the frontend, by default."""
         return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid or self.process.pid}/status").read_text())[1]) << 10
 
     def steps(self):

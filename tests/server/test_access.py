@@ -31,8 +31,8 @@ def guarded(on_loopback=True, **settings):
 
 
 def test_the_server_listens_only_on_loopback_and_holds_no_connection_to_elsewhere(paced):
-    front = psutil.Process(paced.process.pid).net_connections("tcp")
-    assert [each.laddr.ip for each in front if each.status == "LISTEN"] == ["127.0.0.1"]
+    frontend = psutil.Process(paced.process.pid).net_connections("tcp")
+    assert [each.laddr.ip for each in frontend if each.status == "LISTEN"] == ["127.0.0.1"]
     assert all(each.status != "LISTEN" for each in paced.engine.net_connections("tcp"))
 
 

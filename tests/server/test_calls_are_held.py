@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from inflight.engine.front import Front
+from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.settings import EngineSettings
 from inflight.server.conversation import Chat
 from inflight.server.messages import Function, Message, ToolChoice
@@ -29,9 +29,9 @@ def family(request, tmp_path_factory):
     template, call = TEMPLATES[request.param]
     folder = Path(tmp_path_factory.mktemp("held"))
     pieces = save_sentencepiece_model(folder, template)
-    front = Front(EngineSettings(model=str(folder)))
-    front.limits = SimpleNamespace(max_seq_len=4000)
-    return SimpleNamespace(chat=Chat(front), call=call, pieces=pieces, tokenizer=LLTokenizer(*front.vocabulary()))
+    frontend = Frontend(EngineSettings(model=str(folder)))
+    frontend.limits = SimpleNamespace(max_seq_len=4000)
+    return SimpleNamespace(chat=Chat(frontend), call=call, pieces=pieces, tokenizer=LLTokenizer(*frontend.vocabulary()))
 
 
 def calls_in(family, text, constraint):

@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from inflight import AsyncEngine
-from inflight.engine.tokenizer import Tokenizer
+from inflight.engine.frontend.tokenizer import Tokenizer
 from inflight.server.app import build_app
-from inflight.server.completions import CompletionView
+from inflight.server.openai.completions import CompletionView
 from inflight.server.service import Service
 from inflight.server.settings import ServerSettings
 from tests.server.support import CHAT, COMPLETIONS, HELLO, events_of

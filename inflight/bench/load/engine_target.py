@@ -8,7 +8,7 @@ from inflight.bench.load.prompts import Prompts
 from inflight.bench.reports.metrics import Outcome
 from inflight.bench.workloads.rows import WorkloadRow
 from inflight.engine.async_engine import AsyncEngine
-from inflight.engine.front import RequestOptions
+from inflight.engine.frontend.frontend import RequestOptions
 from inflight.errors import InflightError, RequestError
 from inflight.params import SamplingParams
 
@@ -16,7 +16,7 @@ from inflight.params import SamplingParams
 class EngineTarget:
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
-        self.max_seq_len: int | None = engine.front.limits.max_seq_len
+        self.max_seq_len: int | None = engine.frontend.limits.max_seq_len
 
     async def settings(self) -> dict[str, Any]:
         return await self._engine.reconfigure({})
@@ -31,15 +31,15 @@ class EngineTarget:
             raise Failure("error", str(error)) from error
 
     def _tokens(self, row: WorkloadRow, prompts: Prompts) -> list[int]:
-        front = self._engine.front
+        frontend = self._engine.frontend
         if row.messages:
-            return front.encode(front.render(prompts.marked_messages(row.messages), {}), special_tokens=False)
-        return front.encode(prompts.marked(row), not row.follows) if row.prompt else prompts.synthetic_ids(row)
+            return frontend.encode(frontend.render(prompts.marked_messages(row.messages), {}), special_tokens=False)
+        return frontend.encode(prompts.marked(row), not row.follows) if row.prompt else prompts.synthetic_ids(row)
 
     async def _generate(self, row: WorkloadRow, history: list[int], outcome: Outcome) -> None:
         # The model's own sampling defaults, as a server would use.
         params = SamplingParams(
-            **self._engine.front.sampling_defaults, max_tokens=outcome.asked_tokens, ignore_eos=True
+            **self._engine.frontend.sampling_defaults, max_tokens=outcome.asked_tokens, ignore_eos=True
         )
         options = RequestOptions(
             priority=row.priority,

@@ -19,7 +19,7 @@ from inflight.bench.load.prompts import Prompts
 from inflight.bench.load.settings import LoadSettings
 from inflight.bench.reports.metrics import Outcome, Run, check_policy
 from inflight.bench.workloads.rows import WorkloadRow
-from inflight.engine.collector import calm_collector
+from inflight.engine.process.gc_tuning import tune_gc
 
 now = time.perf_counter
 WARMUP_TOKENS = 8
@@ -92,7 +92,7 @@ class _Sender:
         self._duration = settings.duration or math.inf
 
     async def send_all(self) -> None:
-        calm_collector()  # a garbage collection would be measured as the server's time
+        tune_gc()  # a garbage collection would be measured as the server's time
         start, cpu_start, free_since = now(), time.process_time(), 0.0
         self._end = start + self._duration
         try:

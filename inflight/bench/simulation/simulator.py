@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from inflight.bench.reports.metrics import Outcome, check_policy
 from inflight.bench.workloads.rows import OUTPUT_PIECE, WorkloadRow
-from inflight.engine.cost_model import Profile
-from inflight.engine.cost_runner import CostRunner, VirtualClock
+from inflight.engine.cost.model import Profile
+from inflight.engine.cost.runner import CostRunner, VirtualClock
 from inflight.engine.loop import Loop
 from inflight.errors import RequestError
 from inflight.models.checkpoint import open_checkpoint
@@ -53,7 +53,7 @@ def tokenized(rows: Sequence[WorkloadRow], model: ModelSettings) -> list[Workloa
     """With token ids in place of text and messages. The tokenizer is loaded only if a row needs it."""
     if not has_text(rows):
         return list(rows)
-    from inflight.engine.tokenizer import Tokenizer
+    from inflight.engine.frontend.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(open_checkpoint(model.model, model.revision).folder)
 

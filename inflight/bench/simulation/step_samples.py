@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inflight.bench.workloads.files import at_line, read_step_log
-from inflight.engine.cost_fit import Sample
+from inflight.engine.cost.fit import Sample
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.step_time import Work
 

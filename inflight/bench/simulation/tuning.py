@@ -18,8 +18,8 @@ from inflight.bench.reports.metrics import Run
 from inflight.bench.simulation.simulator import cap_notes, simulate, tokenized
 from inflight.bench.simulation.step_samples import read_samples
 from inflight.engine.async_engine import AsyncEngine
-from inflight.engine.cost_fit import fit_costs, median_error
-from inflight.engine.cost_model import Costs, Profile
+from inflight.engine.cost.fit import fit_costs, median_error
+from inflight.engine.cost.model import Costs, Profile
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError
 from inflight.scheduler.policies import policy_name, policy_names
@@ -82,7 +82,7 @@ class Tuner:
         with tempfile.TemporaryDirectory() as folder:
             log = self._settings.step_log or Path(folder, "steps.jsonl")
             async with AsyncEngine(replace(self._settings, step_log=log)) as engine:
-                limits, target = engine.front.limits, EngineTarget(engine)
+                limits, target = engine.frontend.limits, EngineTarget(engine)
                 defaults = self._defaults(limits)
                 await warm_up(target, self._load, self._sending)
                 seconds = self._sending.duration or (None if self._sending.requests else BASELINE_SECONDS)

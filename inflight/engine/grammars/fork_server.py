@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from inflight.engine.channel import messages_from, pack
-from inflight.engine.child import parent_socket, spawn
 from inflight.engine.grammars import matcher
+from inflight.engine.process.channel import messages_from, pack
+from inflight.engine.process.child import parent_socket, spawn
 from inflight.errors import RequestError
 
 # An order is a child's number. With a socket it starts the child; without, it ends it.

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
-from inflight.engine.channel import messages_from, pack
+from inflight.engine.process.channel import messages_from, pack
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

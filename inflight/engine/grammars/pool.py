@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from inflight.engine.channel import Unpacker, pack
 from inflight.engine.grammars.fork_server import ForkServer, Vocabulary
 from inflight.engine.grammars.matcher import MASK_SECONDS, Allowance, Reply
 from inflight.engine.loop import GrammarEvent
-from inflight.engine.runner import Masks
+from inflight.engine.process.channel import Unpacker, pack
+from inflight.engine.runners.interface import Masks
 from inflight.errors import RequestError
 from inflight.host import available_memory
 from inflight.scheduler.request import Request, Update

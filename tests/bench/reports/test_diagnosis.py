@@ -10,7 +10,7 @@ from inflight.bench.load.settings import LoadSettings
 from inflight.bench.reports.diagnosis import diagnose
 from inflight.bench.reports.metrics import Outcome, Run
 from inflight.bench.simulation.simulator import simulate
-from inflight.engine.cost_model import CostSettings
+from inflight.engine.cost.model import CostSettings
 from inflight.scheduler.settings import SchedulingSettings
 
 PROFILE = CostSettings(step_time=0.01).cost_profile()

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from inflight.bench.simulation import simulator as simulation
 from inflight.bench.workloads.rows import WorkloadRow
 from inflight.cli.main import app
-from inflight.engine.cost_model import CostSettings
+from inflight.engine.cost.model import CostSettings
 from inflight.scheduler.settings import SchedulingSettings
 from tests.scheduler.harness import rows_of, spell, steps_in
 

@@ -10,7 +10,7 @@ from inflight.bench.load.settings import LoadSettings
 from inflight.bench.reports.metrics import summarize
 from inflight.bench.simulation.simulator import simulate
 from inflight.cli.main import app
-from inflight.engine.cost_model import AMPLE, Costs, Profile
+from inflight.engine.cost.model import AMPLE, Costs, Profile
 from inflight.server.settings import ServerSettings
 from inflight.settings import flag
 

@@ -1,0 +1,1 @@
+"""The cost model: its formula, its runner and its fit."""

@@ -1,0 +1,1 @@
+"""Text in and out: templates, tokens, detokenizing and stops."""

@@ -1,0 +1,117 @@
+"""One sequence as its caller sees it: the engine's tokens become text, up to a stop string."""
+
+import codecs
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+
+from inflight.engine.frontend.tokenizer import Tokenizer
+from inflight.engine.outputs import Output, TokenLogprob
+from inflight.scheduler.request import Logprob, Request, Update
+
+
+class Stops:
+    """Finds stop strings. It works on UTF-8, in which a match of bytes is a match of characters."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = sorted(stop.encode(errors="surrogatepass") for stop in stops)
+
+    def first(self, text: bytes) -> int | None:
+        return min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)
+
+    def safe_length(self, text: bytes) -> int:
+        """How much of `text` cannot be part of a stop, whatever follows."""
+        for start in range(len(text)):
+            tail = text[start:]
+            nearest = bisect_left(self._stops, tail)
+            if nearest < len(self._stops) and self._stops[nearest].startswith(tail):
+                return start
+        return len(text)
+
+
+class Choice:
+    """Takes a sequence's updates a token at a time, so the answer is the same however they were grouped.
+
+    A token that may begin a stop string is held back whole, with its logprob, until that is settled.
+    """
+
+    def __init__(self, index: int, request: Request, tokenizer: Tokenizer | None, stops: Stops | None) -> None:
+        self.index = index
+        self.request = request
+        self.restarts = 0
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._begin()
+
+    def restart(self) -> None:
+        """Forget every token, since the request is to run again."""
+        self.restarts += 1
+        self._begin()
+
+    def _begin(self) -> None:
+        self.stopped = False  # by a stop string: the loop must be told, and what it sends meanwhile is dropped
+        self.first_token_time: float | None = None  # by time.monotonic
+        self.tokens_taken = 0
+        tokenizer = self._tokenizer
+        self._opens_text = tokenizer is not None and not any(tokenizer.pieces[each] for each in self.request.prompt)
+        self._held: deque[tuple[int, bytes, Logprob | None]] = deque()
+        self._held_text = b""
+        self._unfinished = b""  # the first bytes of a character
+
+    def absorb(self, update: Update) -> Output:
+        """What can now be given to the caller."""
+        delta = Output(self.index, self.request.prompt, "", [], [], update.prompt_logprobs)
+        if self.first_token_time is None:
+            self.first_token_time = time.monotonic()
+        for position, token in enumerate(update.tokens):
+            if not self.stopped:
+                self._take(delta, token, update.logprobs[position] if update.logprobs else None)
+        if update.finish_reason:
+            self._release_all(delta, len(self._held_text))
+            delta.text += self._unfinished.decode(errors="replace")
+            delta.finish_reason = "stop" if self.stopped else update.finish_reason
+            delta.cached_tokens, delta.timings, delta.vector = update.cached_tokens, update.timings, update.vector
+        return delta
+
+    def _take(self, delta: Output, token: int, logprob: Logprob | None) -> None:
+        self.tokens_taken += 1
+        piece = self._piece(token)
+        if self._stops is None or self.tokens_taken <= self.request.params.min_tokens:
+            self._release(delta, token, piece, logprob)
+            return
+        self._held.append((token, piece, logprob))
+        self._held_text += piece
+        if (stop := self._stops.first(self._held_text)) is not None:
+            self.stopped = True
+            self._release_all(delta, stop)
+            return
+        safe = self._stops.safe_length(self._held_text)
+        while self._held and (length := len(self._held[0][1])) <= safe:
+            self._release(delta, *self._held.popleft())
+            self._held_text, safe = self._held_text[length:], safe - length
+
+    def _piece(self, token: int) -> bytes:
+        if self._tokenizer is None or token in self.request.stop_token_ids:
+            return b""
+        piece = self._tokenizer.pieces[token]
+        if self._opens_text and piece:
+            self._opens_text = False
+            return self._tokenizer.opening_piece(token)
+        return piece
+
+    def _release_all(self, delta: Output, length: int) -> None:
+        """Give out every held token, but only `length` bytes of their text."""
+        while self._held:
+            token, piece, logprob = self._held.popleft()
+            self._release(delta, token, piece[:length], logprob)
+            length = max(0, length - len(piece))
+
+    def _release(self, delta: Output, token: int, piece: bytes, logprob: Logprob | None) -> None:
+        pending = self._unfinished + piece
+        text, used = codecs.utf_8_decode(pending, "replace", False)
+        self._unfinished = pending[used:]
+        delta.text += text
+        delta.token_ids.append(token)
+        if logprob is not None:
+            delta.logprobs.append(TokenLogprob(token, piece, *logprob))

@@ -1,0 +1,237 @@
+"""What LLM and AsyncEngine share: prompts are checked and turned into the scheduler's requests."""
+
+import hashlib
+import itertools
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any, cast
+
+from inflight.engine.frontend.choice import Choice, Stops
+from inflight.engine.frontend.tokenizer import TOKENIZER_FILES, Tokenizer
+from inflight.engine.grammars.fork_server import Vocabulary
+from inflight.engine.grammars.rules import grammar_of
+from inflight.engine.settings import EngineSettings
+from inflight.errors import InflightError, RequestError
+from inflight.models.checkpoint import Checkpoint
+from inflight.models.config import load_config
+from inflight.models.generation import read_sampling_defaults
+from inflight.params import SamplingParams
+from inflight.scheduler.request import Request
+from inflight.scheduler.settings import Limits, check_fits
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+TASKS = {
+    "generate": "text generation (/v1/chat/completions, generate)",
+    "embed": "embeddings (/v1/embeddings, embed)",
+    "rerank": "reranking (/v1/rerank, rerank)",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestOptions:
+    """Who asks, and how urgently. `Request` explains each."""
+
+    priority: int = 0
+    tenant: str = ""
+    call: str = ""
+    cache_salt: str = ""
+    target_ttft_ms: float | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+class Frontend:
+    limits: Limits  # the loop's, once it has started
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.config = load_config(settings)
+        self._chat_template = _read_template(settings.chat_template) if settings.chat_template else None
+        self._chunking = settings.chunking
+        self._ids = itertools.count()
+        self._tokenizer: Tokenizer | None = None
+        self.sampling_defaults: dict[str, Any] = {}  # the model's own advice
+        self.eos_tokens: list[int] = []
+        if self.config.checkpoint:
+            self._read_checkpoint(self.config.checkpoint)
+
+    def _read_checkpoint(self, checkpoint: Checkpoint) -> None:
+        generation = checkpoint.read_json("generation_config.json")
+        self.sampling_defaults = {} if self.config.head else read_sampling_defaults(checkpoint)
+        named = [generation.get("eos_token_id"), checkpoint.read_json("config.json").get("eos_token_id")]
+        if any((checkpoint.folder / name).exists() for name in TOKENIZER_FILES):
+            self._tokenizer = Tokenizer(checkpoint.folder)
+            named.insert(0, self._tokenizer.pretrained.eos_token_id)
+        tokens = [token for each in named for token in (each if isinstance(each, list) else [each])]
+        self.eos_tokens = [token for token in dict.fromkeys(tokens) if token in range(self.config.vocab_size)]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(f"{self.settings.model} has no tokenizer, so it takes and gives only token ids.")
+        return self._tokenizer
+
+    def default_params(self) -> SamplingParams:
+        return SamplingParams(**self.sampling_defaults)
+
+    def require(self, task: str) -> None:
+        head = self.config.head
+        if task != (own := "generate" if head is None else "rerank" if head.reranks else "embed"):
+            raise RequestError(f"{self.settings.model} is a model for {TASKS[own]}, not for {TASKS[task]}.", "model")
+
+    def follow(self, in_force: Mapping[str, Any]) -> None:
+        """Take up the loop's settings after a change."""
+        self.limits = Limits(**{name: in_force[name] for name in vars(self.limits)})
+        self._chunking = in_force["chunking"]
+
+    def vocabulary(self) -> Vocabulary | None:
+        if self._tokenizer is None or not self.eos_tokens or self.config.head:
+            return None
+        size = max(self.config.vocab_size, len(self._tokenizer.pretrained))
+        return Vocabulary(self._tokenizer.to_json(), size, self.eos_tokens)
+
+    def chat_template(self, with_tools: bool = False) -> str | None:
+        own = self._chat_template or self.tokenizer.pretrained.chat_template
+        if isinstance(own, dict):  # several, by name
+            own = (with_tools and own.get("tool_use")) or own.get("default")
+        return own or None
+
+    def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        """A conversation as the model's prompt. It has its own BOS, so encode it without special tokens."""
+        self.require("generate")
+        if (template := self.chat_template(bool(variables.get("tools")))) is None:
+            advice = "send it a plain prompt (/v1/completions), or give it one with --chat-template"
+            raise RequestError(f"{self.settings.model} has no chat template: {advice}.", "messages")
+        opens_answer = {"add_generation_prompt": not variables.get("continue_final_message")}
+        return self.tokenizer.render(template, messages, opens_answer | dict(variables))
+
+    def check_variables(self, variables: Mapping[str, Any]) -> None:
+        """A misplaced argument, or tools that the template ignores, must not be dropped silently."""
+        read = re.findall(r"\w+", self.chat_template("tools" in variables) or "")
+        if read and (unread := variables.keys() - {*read, "add_generation_prompt", "continue_final_message"}):
+            raise RequestError(f"The chat template has no variable {min(unread)}. Sampling options go in `params`.")
+
+    def encode(self, prompt: Prompt, special_tokens: bool = True) -> list[int]:
+        """A prompt's tokens, checked against the context and the vocabulary."""
+        self.require("generate")
+        if isinstance(prompt, str):
+            if (least := len(prompt) // self.tokenizer.longest_token) > self.limits.max_seq_len:
+                raise self._too_long(f"at least {least}")
+            if self.tokenizer.surely_longer(prompt, 2 * self.limits.max_seq_len):  # a near miss is told its length
+                raise self._too_long(f"over {2 * self.limits.max_seq_len}")
+            prompt = self.tokenizer.encode(prompt, special_tokens) if prompt else []
+        if is_empty(prompt):
+            raise RequestError("The prompt is empty.", "prompt")
+        if len(prompt) > self.limits.max_seq_len:
+            raise self._too_long(len(prompt))
+        return self.checked_tokens(prompt, "prompt")
+
+    def checked_tokens(self, tokens: Sequence[int], name: str) -> list[int]:
+        size = self.config.vocab_size
+        if odd := [kind for kind in set(map(type, tokens)) if kind is bool or not issubclass(kind, Integral)]:
+            raise RequestError(f"{name} has a {odd[0].__name__} where a token id, a whole number, belongs.", name)
+        if min(tokens, default=0) < 0 or max(tokens, default=0) >= size:
+            raise RequestError(f"{name} has a token id outside the vocabulary, which runs from 0 to {size - 1}.", name)
+        return list(map(int, tokens))
+
+    def choices(
+        self, prompts: Sequence[list[int]], params: SamplingParams, options: RequestOptions, first_index: int = 0
+    ) -> list[Choice]:
+        """`params.n` sequences for each encoded prompt."""
+        params = self._fitted(params)
+        grammar = grammar_of(params)
+        if grammar is not None:
+            if self._tokenizer is None or not self.eos_tokens:
+                raise RequestError("Structured output needs a model with a tokenizer and an EOS token.")
+            params = replace(params, min_tokens=0, ignore_eos=False, json_schema=None, regex=None, grammar=None)
+        if params.stop and self._tokenizer is None:
+            raise RequestError("Stop strings need a model with a tokenizer: use stop_token_ids.", "stop")
+        stops = Stops(params.stop) if params.stop else None
+        stop_tokens = frozenset([*params.stop_token_ids, *([] if params.ignore_eos else self.eos_tokens)])
+        choices: list[Choice] = []
+        for prompt, choice in itertools.product(prompts, range(params.n)):
+            request = Request(
+                id=str(next(self._ids)),
+                prompt=prompt,
+                max_tokens=self._max_tokens(len(prompt), params),
+                stop_token_ids=stop_tokens,
+                params=params,
+                seed=_seed(params.seed, choice),
+                grammar=grammar,
+                reads_cache=params.prompt_logprobs is None,
+                **vars(options),
+            )
+            check_fits(request, self.limits, self._chunking)
+            choices.append(Choice(first_index + len(choices), request, self._tokenizer, stops))
+        return choices
+
+    def whole(self, index: int, tokens: list[int], pair_start: int, options: RequestOptions) -> Choice:
+        """The sequence for an encoder's input."""
+        number = str(next(self._ids))
+        request = Request(id=number, prompt=tokens, max_tokens=0, whole=True, pair_start=pair_start, **vars(options))
+        check_fits(request, self.limits, self._chunking)
+        return Choice(index, request, None, None)
+
+    def _fitted(self, params: SamplingParams) -> SamplingParams:
+        """`params` checked against the vocabulary, in the plainest form that means the same."""
+        self.checked_tokens(list(params.logit_bias), "logit_bias")
+        stop_tokens = self.checked_tokens(params.stop_token_ids, "stop_token_ids")
+        params = params.over(self.sampling_defaults)
+        top_k = params.top_k if 0 < params.top_k < self.config.vocab_size else 0
+        if params.top_p == 0:
+            return replace(params, stop_token_ids=stop_tokens, top_k=1, top_p=1.0)
+        return replace(params, stop_token_ids=stop_tokens, top_k=top_k)
+
+    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
+        room = self.limits.max_seq_len - prompt_length
+        if room == 0 and params.max_tokens != 0:
+            raise self._too_long(prompt_length)
+        return room if params.max_tokens is None else min(room, params.max_tokens)
+
+    def _too_long(self, length: int | str) -> RequestError:
+        # LangChain knows this error by its code, and LiteLLM by its first words.
+        return RequestError(
+            f"This model's maximum context length is {self.limits.max_seq_len} tokens, answer included, "
+            f"and the prompt has {length}. Shorten the prompt.",
+            "prompt",
+            "context_length_exceeded",
+        )
+
+
+def listed(prompts: Any) -> Sequence[Prompt]:
+    """One prompt or several, as several."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [cast(Prompt, prompts)]
+    each = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)  # an array's or a tensor's
+    return [each] if each and not isinstance(each[0], Sized) else each
+
+
+def is_empty(prompt: Any) -> bool:
+    """Raises for what is no prompt at all."""
+    if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Sized):
+        raise RequestError(f"A prompt must be text or token ids, not {prompt!r:.40}.", "prompt")
+    return len(prompt) == 0
+
+
+def _seed(seed: int | None, choice: int) -> int:
+    if seed is None:
+        return secrets.randbits(64)
+    return int.from_bytes(hashlib.blake2b(b"%x %x" % (seed, choice), digest_size=8).digest())
+
+
+def _read_template(path: Path) -> str:
+    import jinja2
+
+    try:
+        template = path.read_text(encoding="utf-8-sig")
+        # `generation` is transformers' own block, which only marks text.
+        plain = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template)
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except (OSError, UnicodeDecodeError, jinja2.TemplateSyntaxError) as error:
+        reason = " ".join(str(error).split())
+        raise InflightError(f"--chat-template must name a Jinja file in UTF-8: {reason}") from error
+    return template

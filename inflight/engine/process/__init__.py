@@ -1,0 +1,1 @@
+"""The engine's own process, and the messages to and from it."""

@@ -1,0 +1,189 @@
+"""Tensor parallelism. Rank 0 sits behind the scheduler; the others are processes that replay its calls."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from inflight.engine.build import LoopSettings
+from inflight.engine.process.child import join_parent, spawn
+from inflight.engine.runners.interface import Masks
+from inflight.engine.runners.model import ModelRunner
+from inflight.errors import InflightError
+from inflight.host import cpu_quota
+from inflight.kernels.backends import choose_device
+from inflight.kernels.group import Group
+from inflight.models.config import ModelConfig, load_config
+from inflight.models.decoder import Decoder
+from inflight.models.settings import ModelSettings
+from inflight.models.shards import Shard, load_shard
+from inflight.scheduler.step import Step, StepResult
+
+
+class RankRunner(ModelRunner):
+    def __init__(self, model: Decoder, settings: LoopSettings, group: Group, on_end: list[Callable[[], None]]) -> None:
+        self._group = group
+        on_end.append(self._leave_group)  # now, since a rank may die while the graphs are captured
+        super().__init__(model, settings)
+
+    def _leave_group(self) -> None:
+        """NCCL's abort waits until every graph that holds one of its sums is gone."""
+        self._graphs = None
+        self._group.abort()
+
+    def _free_memory(self) -> int:
+        """The same on all ranks, so that they choose the same limits. On a CPU they share one memory."""
+        least = min(self._group.numbers(super()._free_memory()))
+        return least if self.device.where.type == "cuda" else least // self._group.size
+
+
+class Followers:
+    """The other ranks' processes. When one is lost, all are ended."""
+
+    def __init__(self, count: int) -> None:
+        self.failure: str | None = None
+        self.on_lost: Callable[[str], None] | None = None
+        self.on_end: list[Callable[[], None]] = []  # after a loss, and at closing
+        self._children, sockets = zip(*(spawn(__name__) for _ in range(count)), strict=True)
+        self.connections = [Connection(each.detach()) for each in sockets]
+        for rank, child in enumerate(self._children, 1):
+            threading.Thread(target=self._watch, args=(rank, child), daemon=True).start()
+
+    def send(self, *message: Any) -> None:
+        if self.failure:
+            raise InflightError(self.failure)
+        for connection in self.connections:
+            connection.send(message)
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """After an error on any rank their sums no longer pair up, so there is no going on."""
+        try:
+            yield
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # whose variables may keep a graph alive
+            if isinstance(error, InflightError):
+                self.fail(str(error))
+                raise
+            self.fail(f"A rank failed or died: {error!r:.200}")
+            raise InflightError(self.failure) from error
+        if self.failure:  # an aborted sum leaves rubbish, and raises nothing
+            raise InflightError(self.failure)
+
+    def fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        for child in self._children:
+            child.kill()
+        if on_lost := self.on_lost:
+            on_lost(self.failure)
+        for listener in self.on_end:
+            listener()
+
+    def close(self) -> None:
+        self.on_lost = None
+        self.fail("The ranks have been closed.")
+        self.on_end = []
+
+    def _watch(self, rank: int, child: "subprocess.Popen[bytes]") -> None:
+        self.fail(f"Rank {rank} ended with status {child.wait()}.")
+
+
+class Ranks:
+    """Implements `Runner`. Once it serves, the loss of a rank is told to `on_lost`, and fails every later step."""
+
+    def __init__(self, settings: LoopSettings, config: ModelConfig, on_lost: Callable[[str], None]) -> None:
+        size = settings.tp_size
+        Shard.of(config, 0, size)  # a refusal should not wait for processes
+        # Only rank 0 schedules, and the others may be unable to import a policy given as an object.
+        each_rank = [
+            replace(settings, device=device, policy=LoopSettings.policy) for device in _devices(settings, size)
+        ]
+        threads = max(1, int(min(torch.get_num_threads(), cpu_quota())) // size)
+        self._followers = followers = Followers(size - 1)
+        weakref.finalize(self, followers.close)
+        with tempfile.TemporaryDirectory() as folder, followers.in_step():
+            for rank, connection in enumerate(followers.connections, 1):
+                connection.send((each_rank[rank], rank, threads, f"{folder}/ranks"))
+            before = torch.get_num_threads()
+            try:
+                torch.set_num_threads(threads)
+                model, group = load_shard(each_rank[0], config, 0, size)
+            finally:
+                torch.set_num_threads(before)
+            for connection in followers.connections:
+                if refusal := connection.recv():  # connecting would wait for a rank that never loads
+                    raise InflightError(refusal)
+            group.connect(f"{folder}/ranks")
+            self._own = RankRunner(model, settings, group, followers.on_end)
+        followers.on_lost = on_lost
+        self.limits, self.ceiling, self.depth = self._own.limits, self._own.ceiling, self._own.depth
+        self.description = f"{size} ranks from {self._own.description}"
+
+    def launch(self, step: Step) -> None:
+        with self._followers.in_step():
+            self._followers.send("launch", step)
+            self._own.launch(step)
+
+    def sample(self, step: Step, masks: Masks) -> None:
+        with self._followers.in_step():
+            self._followers.send("sample", step.number, masks)
+            self._own.sample(step, masks)
+
+    def collect(self, step: Step) -> StepResult:
+        with self._followers.in_step():
+            self._followers.send("collect", step.number)
+            return self._own.collect(step)
+
+
+def _devices(settings: ModelSettings, size: int) -> list[str]:
+    first = choose_device(settings.device, settings.backend)
+    if first.type != "cuda":
+        return ["cpu"] * size
+    if first.index + size > (count := torch.cuda.device_count()):
+        raise InflightError(f"--tp-size {size} needs {size} GPUs from {first} on, and torch sees {count} in all.")
+    return [f"cuda:{first.index + rank}" for rank in range(size)]
+
+
+def _follow(leader: Connection) -> None:
+    settings, rank, threads, meeting_file = leader.recv()
+    torch.set_num_threads(threads)
+    try:
+        model, group = load_shard(settings, load_config(settings), rank, settings.tp_size)
+    except InflightError as error:
+        leader.send(str(error))
+        leader.recv()  # until rank 0 ends this process: to exit now would be reported as a death
+        raise
+    leader.send(None)
+    group.connect(meeting_file)
+    runner, steps = RankRunner(model, settings, group, []), {}
+    while True:
+        match leader.recv():
+            case "launch", step:
+                steps[step.number] = step
+                runner.launch(step)
+            case "sample", number, masks:
+                runner.sample(steps[number], masks)
+            case "collect", number:
+                runner.collect(steps.pop(number))
+
+
+if __name__ == "__main__":
+    try:
+        _follow(Connection(join_parent().detach()))
+    except InflightError as error:
+        print(f"inflight: {error}", file=sys.stderr, flush=True)
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    os._exit(1)  # tearing a group down may wait for ranks that have gone

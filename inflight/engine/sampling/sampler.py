@@ -1,0 +1,218 @@
+"""From hidden states to tokens, with no wait for the device until a step is collected."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inflight.engine.runners.device import Array, Cuda, Device
+from inflight.engine.runners.inputs import Entries
+from inflight.engine.runners.interface import Masks
+from inflight.engine.sampling.logits_processors import LogitsProcessors, Row
+from inflight.engine.sampling.logprobs import Scores, score
+from inflight.kernels.interface import Draw
+from inflight.scheduler.request import Logprob, Request
+from inflight.scheduler.step import Start, Step, StepResult
+
+SLICE_ROWS = 256  # of logits at a time, which bounds their memory whatever the step holds
+CPU_PROMPT_ROWS = 48  # the allocator maps larger slices afresh each time, which costs more than computing them
+
+
+def uniform(seeds: Array, positions: Array) -> Array:
+    """A float32 in [0, 1) for each uint64 seed and position: that output of the seed's SplitMix64 stream."""
+    bits = seeds + positions.astype(np.uint64) * 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    drawn: Array = (bits >> 40).astype(np.float32) * 2**-24
+    return drawn
+
+
+@dataclass(kw_only=True)
+class Sampling:
+    """One step's sampling, filled in as it goes. A row yields a token: each sampled entry has one, and one a draft."""
+
+    entries: Array  # [rows]
+    seats: Array  # [rows]
+    positions: Array  # [rows], of the token to choose
+    offsets: Array  # [rows], how many of its entry's drafts precede the row
+    prompts: list[tuple[int, int, Array]]  # entry, alternatives, and the prompt tokens to score
+    output_rows: Array  # the rows' tokens in the batch, then those that precede the prompt tokens
+    masked: Masks = field(default_factory=dict)
+    tokens: list[Tensor] = field(default_factory=list)  # by slice
+    checksums: list[Tensor] = field(default_factory=list)  # by slice: finite for each row whose arithmetic held
+    scores: list[tuple[list[int], Scores]] = field(default_factory=list)  # with their rows
+    prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)  # with their entry
+
+
+class Sampler:
+    """Each seat's way of choosing, and the token that it chose last."""
+
+    def __init__(
+        self,
+        device: Device,
+        logits: Callable[[Tensor], Tensor],
+        draw: Callable[[Tensor, Draw], Tensor],
+        seats: int,
+        vocabulary: int,
+    ) -> None:
+        self._device, self._logits, self._draw, self._vocabulary = device, logits, draw, vocabulary
+        self._prompt_rows = SLICE_ROWS if isinstance(device, Cuda) else min(SLICE_ROWS, CPU_PROMPT_ROWS)
+        self._processors = LogitsProcessors(device, seats, vocabulary)
+        self._shapes = np.zeros((3, seats), np.float32)  # temperature, top_p, min_p
+        self._top_k = np.zeros(seats, np.int32)
+        self._seeds = np.zeros(seats, np.uint64)
+        self._alternatives = np.zeros(seats, np.int32)  # -1 for no logprobs
+        self._scoring_prompt: dict[int, Request] = {}
+        self.last_tokens = torch.zeros(seats, dtype=torch.int32, device=device.where)
+
+    def start(self, start: Start) -> None:
+        seat, request, params = start.seat, start.request, start.request.params
+        temperature = 0 if params.temperature < 1e-30 else params.temperature  # float32 could not divide by less
+        self._shapes[:, seat] = temperature, params.top_p, params.min_p
+        self._top_k[seat] = params.top_k if 0 < params.top_k < self._vocabulary else self._vocabulary
+        self._seeds[seat] = request.seed % 2**64
+        self._alternatives[seat] = -1 if params.logprobs is None else params.logprobs
+        self._scoring_prompt.pop(seat, None)
+        if params.prompt_logprobs is not None and not start.output:
+            self._scoring_prompt[seat] = request
+        self._processors.start(start)
+
+    def prepare(self, step: Step, entries: Entries) -> Sampling:
+        owners = np.array(step.sampled, np.int32)
+        offsets = np.zeros(len(owners), np.int32)
+        ahead: Array | int = 0  # tokens of its entry that follow the row's
+        if step.drafts:
+            rows = np.where(owners < step.generating, entries.counts[owners], 1)
+            offsets = (np.arange(rows.sum()) - (rows.cumsum() - rows).repeat(rows)).astype(np.int32)
+            owners, ahead = owners.repeat(rows), (rows - 1).repeat(rows).astype(np.int32) - offsets
+        output_rows = entries.starts[owners + 1] - 1 - ahead
+        prompts = self._prompts(step)
+        if prompts:
+            scored = [entries.starts[entry] + np.arange(len(tokens), dtype=np.int32) for entry, _, tokens in prompts]
+            output_rows = np.concatenate([output_rows, *scored])
+        return Sampling(
+            entries=owners,
+            seats=entries.seats[owners],
+            positions=(entries.positions + entries.counts)[owners] - ahead,
+            offsets=offsets,
+            prompts=prompts,
+            output_rows=output_rows,
+        )
+
+    def _prompts(self, step: Step) -> list[tuple[int, int, Array]]:
+        prompts = []
+        for entry in range(step.generating, len(step.seats)):
+            request, first = self._scoring_prompt.get(step.seats[entry]), step.positions[entry] + 1
+            if request and len(tokens := request.prompt[first : first + step.counts[entry]]):
+                prompts.append((entry, request.params.prompt_logprobs or 0, np.array(tokens, np.int64)))
+        return prompts
+
+    def arrays(self, sampling: Sampling) -> tuple[Array, ...]:
+        """What `sample` needs on the device."""
+        seats = sampling.seats
+        temperature, top_p, min_p = self._shapes.take(seats, axis=1)
+        drawn = uniform(self._seeds[seats], sampling.positions) if temperature.any() else temperature
+        return seats, temperature, self._top_k[seats], top_p, min_p, drawn
+
+    def sample(self, step: Step, sampling: Sampling, hidden: Tensor, uploaded: Sequence[Tensor], masks: Masks) -> None:
+        sampling.masked = masks
+        rows = len(sampling.seats)
+        for begin in range(0, rows, SLICE_ROWS):
+            part = slice(begin, min(begin + SLICE_ROWS, rows))
+            seats, *draw = uploaded if rows <= SLICE_ROWS else (each[part] for each in uploaded)
+            tokens = self._choose(step, sampling, part, hidden[part], draw)
+            sampling.tokens.append(self._device.download(tokens))
+            if not step.drafts:
+                self._remember(sampling.seats[part], seats, tokens)
+        for entry, alternatives, prompt in sampling.prompts:
+            for tokens in self._device.upload(prompt)[0].split(self._prompt_rows):
+                logits = self._logits(hidden[rows : rows + len(tokens)]).float()
+                sampling.prompt_scores.append((entry, score(self._device, logits, tokens, alternatives)))
+                rows += len(tokens)
+
+    def _choose(self, step: Step, sampling: Sampling, part: slice, hidden: Tensor, draw: Sequence[Tensor]) -> Tensor:
+        raw = logits = self._logits(hidden).float().contiguous()
+        alternatives = self._alternatives[sampling.seats[part]]
+        reporting = alternatives.max() >= 0
+        if processed := self._processed_rows(step, sampling, part):
+            logits = raw.clone() if reporting else raw
+            self._processors.apply(logits, processed)
+        temperature, top_k, top_p, min_p, drawn = draw
+        tokens = self._draw(logits, Draw(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, uniform=drawn))
+        # Reading every logit again would cost more. NaN in a hidden state reaches them all, and an overflow is chosen.
+        chosen = raw.gather(1, tokens.long().unsqueeze(1)).squeeze(1)
+        sampling.checksums.append(self._device.download(chosen.add_(hidden.sum(1, dtype=torch.float32))))
+        # Rows go by their own number of alternatives, since the order of ties among the top depends on it.
+        for count in set(alternatives.tolist()) - {-1} if reporting else ():
+            asking = np.flatnonzero(alternatives == count)
+            (index,) = self._device.upload(asking)
+            scores = score(self._device, raw.index_select(0, index), tokens.index_select(0, index), count)
+            sampling.scores.append(((asking + part.start).tolist(), scores))
+        return tokens
+
+    def _processed_rows(self, step: Step, sampling: Sampling, part: slice) -> list[Row]:
+        asking = sampling.positions[part] < self._processors.until[sampling.seats[part]]
+        if sampling.masked:
+            asking |= np.isin(sampling.entries[part], list(sampling.masked))
+        (places,) = asking.nonzero()
+        if not len(places):
+            return []
+        columns = (
+            each[part][places].tolist()
+            for each in (sampling.entries, sampling.seats, sampling.positions, sampling.offsets)
+        )
+        return [
+            Row(place, seat, position, step.drafts.get(entry, ())[:offset], sampling.masked.get(entry))
+            for place, entry, seat, position, offset in zip(places.tolist(), *columns, strict=True)
+        ]
+
+    def _remember(self, seats: Array, uploaded: Tensor, tokens: Tensor) -> None:
+        self.last_tokens.index_put_((uploaded,), tokens)
+        if self._processors.penalised[seats].any():
+            self._processors.count(uploaded, tokens)
+
+    def collect(self, step: Step, sampling: Sampling) -> StepResult:
+        """Once the device has finished. Without drafts this reads no seat, since the next step may have changed it."""
+        tokens = [[token] for part in sampling.tokens for token in part.tolist()]
+        scored = {row: each for rows, scores in sampling.scores for row, each in zip(rows, scores.read(), strict=True)}
+        sums = [value for part in sampling.checksums for value in part.tolist()]
+        broken = set() if math.isfinite(sum(sums)) else {row for row, it in enumerate(sums) if not math.isfinite(it)}
+        if step.drafts:
+            tokens, kept = self._verify(step, sampling, [token for (token,) in tokens])
+            broken.intersection_update(kept)
+            scored = {row: scored[row] for row in kept if row in scored}
+        logprobs: dict[int, list[Logprob]] = {}
+        for row, logprob in scored.items():
+            logprobs.setdefault(int(sampling.entries[row]), []).append(logprob)
+        prompt_logprobs: dict[int, list[Logprob]] = {}
+        for entry, scores in sampling.prompt_scores:
+            prompt_logprobs.setdefault(entry, []).extend(scores.read())
+        not_finite = {int(sampling.entries[row]) for row in broken}
+        not_finite |= {entry for entry, scores in sampling.prompt_scores if not scores.values.isfinite().all()}
+        return StepResult(tokens, logprobs, prompt_logprobs, not_finite=not_finite)
+
+    def _verify(self, step: Step, sampling: Sampling, drawn: list[int]) -> tuple[list[list[int]], list[int]]:
+        """Each entry's tokens up to the first that differs from its draft, and the rows that they came from."""
+        tokens: list[list[int]] = []
+        kept: list[int] = []
+        for row, (entry, offset) in enumerate(zip(sampling.entries.tolist(), sampling.offsets.tolist(), strict=True)):
+            if offset == 0:
+                tokens.append([])
+            # A grammar's mask holds for the first token alone.
+            elif entry in sampling.masked or tokens[-1] != list(step.drafts[entry][:offset]):
+                continue
+            tokens[-1].append(drawn[row])
+            kept.append(row)
+        seats, accepted, last_seats, last = self._device.upload(
+            sampling.seats[kept],
+            np.array(drawn, np.int32)[kept],
+            sampling.seats[sampling.offsets == 0],
+            np.array([each[-1] for each in tokens], np.int32),
+        )
+        self.last_tokens.index_put_((last_seats,), last)
+        if self._processors.penalised[sampling.seats].any():
+            self._processors.count(seats, accepted)
+        return tokens, kept

@@ -1,0 +1,1 @@
+"""OpenAI's protocol, with the routes that vLLM adds to it."""

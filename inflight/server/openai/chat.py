@@ -1,0 +1,110 @@
+"""POST /v1/chat/completions."""
+# ruff: noqa: RUF012  (pydantic copies its defaults)
+
+from pydantic import Field
+
+from inflight.engine.frontend.frontend import Frontend
+from inflight.engine.outputs import Output, TokenLogprob
+from inflight.errors import RequestError
+from inflight.params import MAX_LOGPROBS
+from inflight.server.bodies import Body, Few, GenerationBody, Many
+from inflight.server.conversation import Chat
+from inflight.server.errors import Json
+from inflight.server.messages import AnyToolChoice, Message, TemplateVariables, Tool, ToolChoice
+from inflight.server.reply import Part, ReplyParser
+from inflight.server.view import ChoicesView, finite, new_id, token_name
+
+
+class ConversationBody(Body):
+    tools: Few[Tool] = []
+    chat_template_kwargs: TemplateVariables = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def variables(self) -> Json:
+        own = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+        return self.chat_template_kwargs | own
+
+
+class ChatBody(GenerationBody, ConversationBody):
+    lacking = {
+        **GenerationBody.lacking,
+        "functions": "use tools",
+        "function_call": "use tool_choice",
+        "audio": "this server gives only text",
+        "web_search_options": "this server fetches nothing",
+    }
+    messages: Few[Message]
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tool_choice: AnyToolChoice = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    modalities: Many[str] = []
+
+
+class ChatView(ChoicesView):
+    body_type = ChatBody
+    id_prefix = "chatcmpl-"
+    object_names = ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, body: ChatBody, model: str, frontend: Frontend, chat: Chat) -> None:
+        super().__init__(body, model, frontend, chat)
+        if other := set(body.modalities) - {"text"}:
+            raise RequestError(f"The modality {min(other):.40} is not supported: only text is.", "modalities")
+        tools = [tool.function for tool in body.tools]
+        self._turn = chat.turn(
+            body.messages, tools, body.tool_choice, body.parallel_tool_calls, body.constraint(), body.variables()
+        )
+        self.prompts = [self._turn.prompt]
+        self.params = self._turn.constraint | {
+            "max_tokens": body.max_completion_tokens or body.max_tokens,
+            "logprobs": body.top_logprobs if body.logprobs or body.top_logprobs else None,
+        }
+        self._parsers: dict[int, ReplyParser] = {}
+
+    def choice(self, delta: Output, streamed: bool) -> Json:
+        message: Json = {}
+        if (parser := self._parsers.get(delta.index)) is None:
+            parser = self._parsers[delta.index] = self._turn.parser()
+            message = {"role": "assistant", "content": None if self._turn.calling else ""}
+        calls_before = parser.calls
+        for part in parser.feed(delta.text, delta.finish_reason is not None):
+            calls_before += part.kind == "call"
+            _add(message, part, calls_before - 1)
+        reason: str | None = delta.finish_reason
+        if reason == "stop" and parser.calls and not parser.in_call:
+            reason = "tool_calls"
+        if not streamed:
+            for call in message.get("tool_calls", ()):
+                del call["index"]
+        if reason and not parser.calls and not message.get("content") and self._turn.calling:
+            message["content"] = ""
+        logprobs = None if self.params["logprobs"] is None else {"content": map(self._logprob, delta.logprobs)}
+        key = "delta" if streamed else "message"
+        return {"index": delta.index, key: message, "logprobs": logprobs, "finish_reason": reason}
+
+    def is_verbatim(self, index: int) -> bool:
+        return self._parsers[index].is_verbatim
+
+    def _logprob(self, chosen: TokenLogprob) -> Json:
+        def entry(token: int, value: float) -> Json:
+            spelling = self.frontend.tokenizer.spelling(token)
+            return {"token": token_name(spelling), "logprob": finite(value), "bytes": list(spelling)}
+
+        top = [entry(*each) for each in chosen.top]
+        return entry(chosen.token, chosen.value) | {"bytes": list(chosen.text), "top_logprobs": top}
+
+
+def _add(message: Json, part: Part, call_index: int) -> None:
+    if part.kind == "content":
+        message["content"] = (message.get("content") or "") + part.text
+    elif part.kind == "reasoning":  # clients differ on its name
+        message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + part.text
+    elif part.kind == "call":
+        call = {"index": call_index, "id": new_id("call_"), "type": "function"}
+        message.setdefault("tool_calls", []).append(call | {"function": {"name": part.text, "arguments": ""}})
+    else:
+        calls = message.setdefault("tool_calls", [{"index": call_index, "function": {"arguments": ""}}])
+        calls[-1]["function"]["arguments"] += part.text

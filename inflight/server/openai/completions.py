@@ -1,0 +1,105 @@
+"""POST /v1/completions."""
+# ruff: noqa: RUF012  (pydantic copies its defaults)
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import SkipValidation
+
+from inflight.engine.frontend.frontend import Frontend, Prompt
+from inflight.engine.outputs import Output, TokenLogprob
+from inflight.errors import RequestError
+from inflight.server.bodies import GenerationBody
+from inflight.server.conversation import Chat
+from inflight.server.errors import Json
+from inflight.server.view import ChoicesView, finite, token_name
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
+Prompts = SkipValidation[str | list[int] | list[str] | list[list[int]]]  # see `listed_prompts`
+
+
+def listed_prompts(given: Any, name: str) -> list[Prompt]:
+    """The prompts of a field that takes text, token ids, or a list of either."""
+    prompts = given if isinstance(given, list) and isinstance(given[0], str | list) else [given]
+    if not set(map(type, prompts)) <= {str, list}:
+        raise RequestError(f"{name} must be text, token ids, or a list of either.", name)
+    return prompts
+
+
+class CompletionBody(GenerationBody):
+    lacking = {**GenerationBody.lacking, "suffix": "put the model's own fill-in-the-middle tokens in the prompt"}
+    prompt: Prompts
+    max_tokens: int | None = None
+    echo: bool = False
+    logprobs: int | None = None
+    best_of: int = 1
+    add_special_tokens: bool = True
+
+    def prompt_count(self) -> int:
+        return len(listed_prompts(self.prompt, "prompt"))
+
+
+class CompletionView(ChoicesView):
+    body_type = CompletionBody
+    id_prefix = "cmpl-"
+    object_names = ("text_completion", "text_completion")
+
+    def __init__(self, body: CompletionBody, model: str, frontend: Frontend, chat: Chat) -> None:
+        super().__init__(body, model, frontend, chat)
+        if body.best_of > max(body.n, 1):
+            raise RequestError("best_of is not supported: ask for n choices with logprobs, and pick one.", "best_of")
+        given = listed_prompts(body.prompt, "prompt")
+        self.prompts = [frontend.encode(prompt, body.add_special_tokens) for prompt in given]
+        self.params = body.constraint() | {
+            "max_tokens": max(DEFAULT_MAX_TOKENS, body.min_tokens) if body.max_tokens is None else body.max_tokens,
+            "logprobs": body.logprobs,
+            "prompt_logprobs": body.logprobs if body.echo else None,
+        }
+        if body.logprobs is not None:
+            self._spelling = frontend.tokenizer.spelling
+        self.echoes = body.echo
+        self._echoes = [it if isinstance(it, str) else frontend.tokenizer.decode(it) for it in given if body.echo]
+        self._offsets: dict[int, int] = {}  # by choice: the characters that its logprobs have covered
+        self._echoed: set[int] = set()
+
+    def choice(self, delta: Output, streamed: bool) -> Json:
+        text = delta.text
+        if echoes := self.body.echo and delta.index not in self._echoed:
+            self._echoed.add(delta.index)
+            text = self._echoes[delta.index // self.body.n] + text
+        logprobs = None if self.body.logprobs is None else self._logprobs(delta, echoes)
+        return {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+
+    def _logprobs(self, delta: Output, echoes: bool) -> Json:
+        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        if echoes:
+            echo = self._echoes[delta.index // self.body.n]
+            scores = [(0.0, ()), *delta.prompt_logprobs]
+            rows = zip(delta.prompt_token_ids, self._shares(delta.prompt_token_ids, echo), scores, strict=True)
+            self._extend(table, delta.index, [TokenLogprob(token, text, *score) for token, text, score in rows])
+            table["token_logprobs"][0] = table["top_logprobs"][0] = None  # nothing precedes the first token
+            self._offsets[delta.index] = len(echo)
+        self._extend(table, delta.index, delta.logprobs)
+        return table
+
+    def _shares(self, prompt: Sequence[int], echo: str) -> list[bytes]:
+        """Each token's share of the echoed text, which lacks what the tokenizer added: BOS, or a first space."""
+        text, start, shares = echo.encode(), 0, []
+        for spelling in map(self._spelling, prompt):
+            share = next(it for it in (spelling, spelling.removeprefix(b" "), b"") if text.startswith(it, start))
+            shares.append(share)
+            start += len(share)
+        return shares
+
+    def _extend(self, table: Json, index: int, logprobs: Sequence[TokenLogprob]) -> None:
+        spelling, offset = self._spelling, self._offsets.get(index, 0)
+        for chosen in logprobs:
+            table["tokens"].append(token_name(spelling(chosen.token)))
+            table["token_logprobs"].append(finite(chosen.value))
+            top: dict[str, float] = {}
+            for token, value in (*chosen.top, (chosen.token, chosen.value)):
+                top.setdefault(token_name(spelling(token)), finite(value))
+            table["top_logprobs"].append(top)
+            table["text_offset"].append(offset)
+            offset += sum(byte & 0xC0 != 0x80 for byte in chosen.text)  # the bytes that begin a character
+        self._offsets[index] = offset

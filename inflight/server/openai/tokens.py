@@ -1,0 +1,61 @@
+"""POST /tokenize and /detokenize, and GET /tokenizer_info, as vLLM has them."""
+# ruff: noqa: RUF012  (pydantic copies its defaults)
+
+from inflight.errors import RequestError
+from inflight.server.bodies import Few, Many, ModelBody
+from inflight.server.errors import Json
+from inflight.server.messages import Message
+from inflight.server.openai.chat import ConversationBody
+from inflight.server.service import Service
+
+# Evaluations tokenize documents longer than the context, and then cut them.
+MAX_CHARACTERS = 500_000
+
+
+class TokenizeBody(ModelBody, ConversationBody):
+    prompt: str | None = None
+    messages: Few[Message] = []
+    add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
+
+
+class DetokenizeBody(ModelBody):
+    tokens: Many[int] = []
+
+
+def tokenize(service: Service, raw: bytes) -> Json:
+    body, frontend = service.parse(TokenizeBody, raw), service.engine.frontend
+    if (body.prompt is None) == (not body.messages):
+        raise RequestError("Give either prompt or messages.", "prompt")
+    text = body.prompt
+    if text is None:
+        text = service.chat.render(body.messages, [tool.function for tool in body.tools], body.variables())
+    _check_length(service, len(text), "characters")
+    if frontend.tokenizer.surely_longer(text, limit := max(MAX_CHARACTERS, frontend.limits.max_seq_len)):
+        raise RequestError(f"The input passes the limit of {limit} tokens.", "prompt", "limit_exceeded")
+    special_tokens = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+    tokens = frontend.tokenizer.encode(text, special_tokens)
+    return {"count": len(tokens), "max_model_len": frontend.limits.max_seq_len, "tokens": tokens}
+
+
+def detokenize(service: Service, raw: bytes) -> Json:
+    body, frontend = service.parse(DetokenizeBody, raw), service.engine.frontend
+    _check_length(service, len(body.tokens), "tokens")
+    return {"prompt": frontend.tokenizer.decode(frontend.checked_tokens(body.tokens, "tokens"))}
+
+
+def tokenizer_info(service: Service) -> Json:
+    frontend = service.engine.frontend
+    pretrained = frontend.tokenizer.pretrained
+    return {
+        "tokenizer_class": type(pretrained).__name__,
+        "model_max_length": frontend.limits.max_seq_len,
+        "chat_template": frontend.chat_template(),
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),
+        **pretrained.special_tokens_map,
+    }
+
+
+def _check_length(service: Service, length: int, unit: str) -> None:
+    frontend = service.engine.frontend
+    if length > (limit := max(MAX_CHARACTERS, frontend.limits.max_seq_len * frontend.tokenizer.longest_token)):
+        raise RequestError(f"The input has {length} {unit}, and the limit is {limit}.", "prompt", "limit_exceeded")

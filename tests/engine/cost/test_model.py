@@ -1,0 +1,141 @@
+import json
+import random
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from inflight import InflightError, SamplingParams
+from inflight.cli.main import app
+from inflight.engine.build import LoopSettings, build_loop
+from inflight.engine.cost.fit import fit_costs
+from inflight.engine.cost.model import Costs, Profile, load_profile
+from inflight.engine.loop import Grammars
+from inflight.scheduler.request import Request
+from inflight.scheduler.step_time import Work
+from tests.scheduler.harness import drain, run_rows, tokens_of
+
+
+def made_by(folder, *arguments):
+    result = CliRunner().invoke(app, ["profile", *map(str, arguments), "--out", str(folder / "made.json")])
+    if result.exception:
+        raise result.exception
+    return load_profile(str(folder / "made.json"))
+
+
+def test_a_computed_profile_agrees_with_the_arithmetic_of_llama_8b(tmp_path):
+    shape = ("--model", "llama-3.1-8b", "--random-weights")
+    profile = made_by(tmp_path, *shape, "--card", "3.0,798,80", "--efficiency", 1)
+    assert profile.source == "computed"
+    assert profile.costs.seconds(Work(generating=1)) == pytest.approx(15.01e9 / 3e12, rel=0.01)  # its weights' bytes
+    assert profile.costs.generation_read == pytest.approx(128 * 1024 / 3e12)
+    assert profile.costs.seconds(Work(context_tokens=8192)) == pytest.approx(8192 * 2 * 6.98e9 / 798e12, rel=0.01)
+    assert made_by(tmp_path, *shape, "--card", "h100").costs == load_profile("llama-3.1-8b-h100").costs
+
+
+def test_a_computed_profile_ignores_no_flag(tmp_path):
+    flags = ("--model", "llama-3.1-8b", "--random-weights", "--card", "h100")
+    assert made_by(tmp_path, *flags, "--max-num-tokens", 100).limits.max_num_tokens == 100
+    for precision in ("--quantization", "fp8"), ("--kv-cache-dtype", "fp8"), ("--dtype", "float32"):
+        with pytest.raises(InflightError, match="16-bit"):
+            made_by(tmp_path, *flags, *precision)
+
+
+COSTS = Costs(
+    step=0.002,
+    weights=0.008,
+    token=5e-4,
+    generating=2e-4,
+    generation_read=1e-6,
+    shared_read=2e-7,
+    context=3e-4,
+    context_pair=2e-7,
+)
+
+
+def test_a_fit_recovers_the_costs_behind_a_step_log(tmp_path):
+    rng = random.Random(0)
+    rows = [
+        {
+            "id": str(n),
+            "arrival": n / 4,
+            "prompt": [1] * rng.choice([0, 600]) + [2 + n] * rng.randint(5, 500),
+            "output_tokens": rng.randint(5, 60),
+        }
+        for n in range(40)
+    ]
+    profile = Profile(name="true", source="fitted", costs=COSTS)
+    run_rows(tmp_path, rows, profile, max_num_tokens=256, chunking="fcfs", prefix_cache=True)
+    fitted = made_by(tmp_path, tmp_path / "steps.jsonl")
+    assert asdict(fitted.costs) == pytest.approx(asdict(COSTS), rel=0.01)
+    assert (fitted.source, fitted.limits.max_num_tokens) == ("fitted", 256)
+
+
+@pytest.mark.parametrize("pace", [1, 0.7])  # of the machine during the calibration
+def test_a_narrow_log_adds_the_cost_of_serving_to_a_calibration_and_a_stall_does_not(pace):
+    rng, serving = random.Random(0), replace(COSTS, step=0.003, generating=3e-4)
+    wide = [Work(*(rng.randrange(most) * rng.randint(0, 1) for most in (40, 9000, 4, 200, 10**5))) for _ in range(300)]
+    narrow = [Work(1 + n % 30, 100, n // 290, 100 * (n // 290)) for n in range(300)]
+    log = [(work, serving.seconds(work)) for work in narrow]
+    fitted = fit_costs([*log, (Work(5, 100), 3.0)], [(work, pace * COSTS.seconds(work)) for work in wide])
+    for work in (Work(1, 100), Work(32, 30000), Work(8, 800, 2, 500, 10**5)):
+        assert fitted.seconds(work) == pytest.approx(serving.seconds(work), rel=0.02)
+    assert fitted.shared_read is None  # never seen, so not taken to be free
+
+
+def test_the_time_that_the_front_takes_is_fitted_to_requests_that_found_the_engine_idle(tmp_path):
+    rows = [{"id": str(n), "arrival": 1 + 9 * n, "prompt_tokens": 9, "output_tokens": 9} for n in range(3)]
+    run_rows(tmp_path, rows, Profile(name="true", source="fitted", costs=COSTS))
+    lines = [json.loads(line) for line in (tmp_path / "steps.jsonl").open()]
+    for event in (event for line in lines for event in line.get("arrived", ())):
+        event["arrival"] -= 0.004
+    (tmp_path / "steps.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert made_by(tmp_path, tmp_path / "steps.jsonl").costs.request == pytest.approx(0.004)
+
+
+def test_a_calibration_times_the_model(tmp_path, tiny_model):
+    sizes = ("--max-num-tokens", 32, "--max-batch-size", 4)
+    profile = made_by(tmp_path, "--calibrate", "--model", tiny_model, "--backend", "reference", *sizes)
+    assert profile.limits.max_seq_len == 512
+    assert profile.costs.seconds(Work(generating=1)) > 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "only version 1"),
+        ({"costs": {"step": -1}}, "0 or more"),
+        ({"costs": {"stepp": 1}}, "stepp"),
+        ({"costs": {"step": None}}, "not a profile"),
+        ({"source": "measured"}, "source must be"),
+    ],
+)
+def test_a_damaged_profile_is_refused(tmp_path, change, message):
+    load_profile("llama-3.2-1b-h100").save(path := tmp_path / "profile.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InflightError, match=message):
+        load_profile(str(path))
+
+
+def test_a_misspelt_profile_gets_a_suggestion():
+    with pytest.raises(InflightError, match=r"Did you mean llama-3\.1-8b-h100"):
+        load_profile("llama-3.1-8b")
+
+
+def test_filler_is_in_the_vocabulary_has_logprobs_and_obeys_a_grammar(tiny_model):
+    class OnlySeven(Grammars):
+        def masks(self, step):
+            return {entry: np.array([1 << 7] + [0] * 9, np.int32) for entry, id in enumerate(step.ids) if id == "bound"}
+
+        def advance(self, updates):
+            pass
+
+    loop = build_loop(LoopSettings(model=tiny_model, step_time=0, max_num_tokens=16), OnlySeven())
+    loop.add(Request(id="bound", prompt=[1], max_tokens=9, grammar="sevens"))
+    loop.add(Request(id="free", prompt=range(20), max_tokens=3, params=SamplingParams(logprobs=2, prompt_logprobs=0)))
+    updates = drain(loop)
+    free = [update for update in updates if update.id == "free"]
+    assert tokens_of(updates, "bound") == [7] * 9
+    assert all(3 <= each.tokens[0] < 300 and len(each.logprobs[0].top) == 2 for each in free)
+    assert (len(free), len(free[0].prompt_logprobs)) == (3, 19)

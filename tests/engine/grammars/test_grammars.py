@@ -1,0 +1,140 @@
+"""A grammar is untrusted work: whatever it does, only its own request fails, and no finished answer breaks it."""
+
+import json
+import random
+import signal
+
+import jsonschema
+import psutil
+import pytest
+
+from inflight import LLM, RequestError, SamplingParams
+from inflight.engine.grammars import pool
+from tests.support import chain_of_references
+
+NUMBERS = [0, 1, -7, 0.1, 2.5, 1e-7, 99, 10**9, 10**15 + 1, 2**53 - 1, 1 - 2**53] * 4
+NUMBERS += [2**53, 2**53 + 1, 10**18, -(10**18), 2**63 - 1, 10**30, 1e300]
+TEXTS = ["", "a", "<|im_end|>", "a<|im_start|>b", "<repo_name>", 'q"\\', "\n\t", "é", "e\u0301", "😀", "\x7f", "\u2028"]
+PATTERNS = [
+    *("^a{2,3}$", "b", r"^\d\d$", r"^\w{2}$", r"^\s\S$", "^(a|b$)", "^a|b$", "^.$", '^["\\\\]$', "^[^a]$", "(?i)^k$"),
+    *(r"^<\|im_end\|>$", r"^\u00e9$", r"^\w\D$", "^(?=a)", r"(a)\1", "^$", "^a$b", r"^\bx", "[", "^😀{2}$", r"^\n$"),
+]
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_chat_model):
+    with LLM(tiny_chat_model, dtype="float32") as llm:
+        yield llm
+
+
+def grammar_processes(llm):
+    return psutil.Process(llm._grammars.start().process.pid).children()
+
+
+def random_value(rng):
+    return rng.choice([*NUMBERS, *TEXTS, None, True, [rng.choice(NUMBERS)], {rng.choice(TEXTS): rng.choice(NUMBERS)}])
+
+
+def random_schema(rng, depth=0):
+    def some(**keywords):
+        return {name: value for name, value in keywords.items() if rng.random() < 0.35}
+
+    def inner():
+        return random_schema(rng, depth + 1)
+
+    match rng.randrange(9 if depth < 2 else 5):
+        case 0:
+            return {"enum": [random_value(rng) for _ in range(rng.randint(1, 3))]}
+        case 1:
+            return {"const": random_value(rng)}
+        case 2:
+            names = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
+            bounds = some(**{name: rng.choice(NUMBERS) for name in names}, multipleOf=rng.choice([2, 7, 0.5, 10**9]))
+            return {"type": rng.choice(["integer", "number"]), **bounds}
+        case 3:
+            return {"type": "string", "pattern": rng.choice(PATTERNS), **some(minLength=2, maxLength=3)}
+        case 4:
+            return {"$ref": rng.choice(["#/$defs/a", "#/$defs/a", "#/$defs/b~1c", "#"]), **some(minimum=1)}
+        case 5:
+            return {"type": "array", "items": inner(), "maxItems": 2, **some(minItems=1, prefixItems=[inner()])}
+        case 6 | 7:
+            fields = {rng.choice(TEXTS): inner() for _ in range(2)}
+            return {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
+        case _:
+            return {rng.choice(["anyOf", "oneOf", "allOf"]): [inner(), inner()]}
+
+
+def test_each_schema_is_refused_or_its_finished_answers_validate(llm):
+    closing = {token: 9 for text in '"]},' for token in llm.front.tokenizer.encode(text)} | {2: 3}
+    refused = valid = 0
+    for seed in range(300):
+        rng = random.Random(seed)
+        schema = random_schema(rng) | {"$defs": {"a": random_schema(rng, 1), "b/c": random_schema(rng, 2)}}
+        params = SamplingParams(json_schema=schema, n=3, seed=seed, max_tokens=48, logit_bias=closing)
+        try:
+            answers = llm.generate("Hi", params)
+        except RequestError:
+            refused += 1
+            continue
+        for answer in answers:
+            if answer.finish_reason == "stop":
+                assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(answer.text)), (schema, answer.text)
+                valid += 1
+    assert refused > 30 and valid > 300
+
+
+@pytest.mark.parametrize(
+    ("asking", "seconds", "cause"),
+    [
+        ({"json_schema": chain_of_references(2500)}, 10, "nested too deeply"),
+        ({"regex": "a?" * 50_000}, 10, "over 256 MiB"),
+        ({"regex": "a?" * 50_000}, 0.01, "over 0.01 s"),
+    ],
+)
+def test_a_grammar_that_crashes_or_never_compiles_fails_alone(llm, monkeypatch, asking, seconds, cause):
+    monkeypatch.setattr(pool, "THOROUGH", pool.THOROUGH._replace(seconds=seconds))
+    monkeypatch.setattr(pool, "COMPILING_AT_ONCE", {pool.QUICK: 2, pool.THOROUGH: 1})
+    llm._grammars.close()
+    neighbour = llm.stream("Hi", SamplingParams(regex="[a-z]{40}"))
+    text = next(neighbour).text
+    with pytest.raises(RequestError, match=cause):
+        llm.generate("Hi", SamplingParams(**asking))
+    assert len(text + "".join(delta.text for delta in neighbour)) == 40
+    monkeypatch.undo()
+    llm._grammars.close()
+
+
+def test_steps_go_on_while_a_mask_is_late_and_the_answer_is_the_same(llm):
+    llm._grammars.close()
+    params = SamplingParams(regex="[a-z ]{60}", seed=1, frequency_penalty=1)
+    (expected,) = llm.generate("Hi", params)
+    (process,) = grammar_processes(llm)
+    stream = llm.stream("Hi", params)
+    first = next(stream)
+    process.suspend()
+    assert len(llm.generate("Hi", SamplingParams(max_tokens=30, ignore_eos=True))[0].token_ids) == 30
+    process.resume()
+    *middle, last = stream
+    assert [token for delta in (first, *middle, last) for token in delta.token_ids] == expected.token_ids
+    assert last.timings.waited_for["grammar"] > 0
+
+
+def test_a_process_that_dies_fails_only_its_grammar_and_a_lost_fork_server_is_replaced(llm):
+    llm._grammars.close()
+    doomed = llm.stream("Hi", SamplingParams(regex="[a-z]{400}"))
+    next(doomed)
+    (process,) = grammar_processes(llm)
+    process.send_signal(signal.SIGKILL)
+    with pytest.raises(RequestError, match="lost its process"):
+        list(doomed)
+    server = llm._grammars.start().process
+    server.kill()
+    server.wait()
+    assert llm.generate("Hi", SamplingParams(regex="yes"))[0].text == "yes"
+
+
+def test_more_grammars_than_may_have_processes_take_turns(llm, monkeypatch):
+    monkeypatch.setattr(pool, "MOST_PROCESSES", 3)
+    answers = llm.generate(["Hi"] * 12, [SamplingParams(json_schema={"const": at}) for at in range(12)])
+    assert [each.text for each in answers] == list(map(str, range(12)))
+    assert len(llm._grammars._alive) <= 3
