@@ -9,6 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from inflight.check.correctness import checked_step
 from inflight.check.subject import Rows, Subject
 from inflight.engine.loop import Loop
 from inflight.engine.runners.device import Action, Cuda
@@ -67,13 +68,13 @@ class StubModel:
         pass
 
     def forward(self, batch: Batch, cache: None) -> Tensor:
-        return torch.empty(len(batch.output_rows), 1)
+        return torch.zeros(len(batch.output_rows), 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden
 
     def sample(self, logits: Tensor, draw: object) -> Tensor:
-        return torch.full((len(logits),), 1000, dtype=torch.int32)
+        return torch.zeros(len(logits), dtype=torch.int32)
 
 
 def generating_loop(batch: int, length: int) -> Loop:
@@ -87,7 +88,7 @@ def generating_loop(batch: int, length: int) -> Loop:
         # Lengths differ, so that some sequences take a block at every step.
         loop.add(Request(id=str(index), prompt=[index] * (length + index % 16), max_tokens=3 * STEPS, seed=index))
     while loop.stats().step_generation_tokens < batch:
-        loop.step()
+        checked_step(loop)
     return loop
 
 
