@@ -9,7 +9,7 @@ from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.packing import Packer, Shares
 from inflight.scheduler.queue import Queue
 from inflight.scheduler.request import WaitCause
-from inflight.scheduler.sequence import SequenceState
+from inflight.scheduler.sequence import SequenceState, Tables
 from inflight.scheduler.settings import Limits, SchedulingSettings
 
 # These bound the walk by something other than the queue's length.
@@ -22,7 +22,7 @@ class Selection:
     queue_cause: WaitCause  # of the waiting who are not in `causes`
     shares: Shares = field(default_factory=dict)
     causes: dict[SequenceState, WaitCause] = field(default_factory=dict)
-    admitted: dict[SequenceState, tuple[list[int], int]] = field(default_factory=dict)  # cached blocks, and the charge
+    admitted: dict[SequenceState, tuple[Tables, int]] = field(default_factory=dict)  # cached blocks, and the charge
     wake_time: float | None = None
 
 
@@ -100,11 +100,9 @@ class Admission:
                 selection.causes[sequence] = "shared_prefix"
                 continue
             charge = pool.blocks_for(self._policy.charge(sequence))
-            idle = pool.idle_among(hits) - revived
-            free -= charge - len(hits) + len(idle)
+            free -= pool.cost_of_start(sequence, hits, charge, revived)
             if free < 0 and charge:
                 return "kv_cache"
-            revived |= idle
             selection.admitted[sequence] = hits, charge
             budget = self._offer(sequence, budget, computing)
         return "batch_size" if len(selection.admitted) == seats else "token_budget"

@@ -5,27 +5,37 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from hashlib import blake2b, sha256
 
-from inflight.scheduler.sequence import SequenceState
+from inflight.scheduler.sequence import NO_BLOCK, SequenceState, Tables
+from inflight.scheduler.settings import Limits
+from inflight.scheduler.step import NewBlocks
 
 
 class BlockPool:
     """A block is free, held by sequences, or idle: cached and held by none. Only its first holder writes it.
 
-    A cached block's key is a SHA-256 chain over the salt and all tokens up to its end, so no prompt can be made to
-    collide with another's.
+    A sequence has a block table for each cache group, and all draw on this one pool. A group with a window takes blocks
+    a step ahead and gives back those behind the window, which leaves NO_BLOCK in its table.
+
+    A cached block's key is its group and a SHA-256 chain over the salt and all tokens up to its end, so no prompt can
+    be made to collide with another's.
     """
 
-    def __init__(self, blocks: int, block_size: int, caching: bool) -> None:
-        self.blocks = blocks
-        self.block_size = block_size
+    def __init__(self, limits: Limits, caching: bool) -> None:
+        self.block_size = limits.block_size
+        self.groups = len(limits.windows)
+        self.blocks = limits.blocks * self.groups
+        self.step_tokens = limits.max_num_tokens
         self.promised = 0  # charged to running sequences, and not yet taken
         self.repeats = 0  # holds on blocks beyond each one's first
+        self._windows = limits.windows
+        self._sliding = [group for group, window in enumerate(limits.windows) if window]
+        self._whole = [group for group, window in enumerate(limits.windows) if not window]
         self._caching = caching
         self._holders: list[int] = []  # by block; it grows as blocks are first touched
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._cached: dict[bytes, int] = {}
-        self._keys: list[bytes | None] = []  # by block, if it is cached
+        self._cached: list[dict[bytes, int]] = [{} for _ in limits.windows]  # by group
+        self._keys: list[tuple[int, bytes] | None] = []  # by block, if it is cached
         self._authors: list[str] = []  # by block, the last sequence to write it
 
     @property
@@ -39,29 +49,47 @@ class BlockPool:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def idle_among(self, blocks: Iterable[int]) -> set[int]:
-        return self._idle.keys() & blocks
-
     def author(self, block: int) -> str:
         return self._authors[block]
 
-    def match(self, sequence: SequenceState) -> list[int]:
-        """The cached blocks that a waiting sequence would start with. Moves its cursors past them."""
-        hits = []
-        for index in range(self._readable(sequence)):
-            block = self._cached.get(self._key(sequence, index))
-            if block is None:
-                break
-            hits.append(block)
-        sequence.planned = sequence.computed = len(hits) * self.block_size
+    def match(self, sequence: SequenceState) -> Tables:
+        """The cached blocks that a waiting sequence would start with. Moves its cursors past them.
+
+        That is the longest prefix from which every group can resume: one with a window needs only its last blocks.
+        """
+        hits: Tables = [[] for _ in self._windows]
+        length = self._readable(sequence)
+        for group in self._whole:
+            table, cached = hits[group], self._cached[group]
+            while len(table) < length and (block := cached.get(self._key(sequence, len(table)))) is not None:
+                table.append(block)
+            length = len(table)
+        if self.groups > 1 or self._sliding:
+            while (gap := self._last_gap(sequence, length)) is not None:
+                length = gap
+            for group, cached in enumerate(self._cached):
+                first = self._first_needed(group, length)
+                hits[group] = [NO_BLOCK] * first + [cached[key] for key in sequence.keys[first:length]]
+        sequence.planned = sequence.computed = length * self.block_size
         return hits
+
+    def cost_of_start(self, sequence: SequenceState, hits: Tables, charge: int, revived: set[int]) -> int:
+        """How many available blocks a start would take or be promised. Adds the idle ones among its hits to `revived`.
+
+        A hit within a window costs a block even if it is shared: its holder needs another once the window has moved on.
+        """
+        shared = [block for group in self._whole for block in hits[group]]
+        idle = (self._idle.keys() & shared) - revived
+        revived |= idle
+        windows = sum(min(charge, self._most_held(sequence, group)) for group in self._sliding)
+        return charge * len(self._whole) - len(shared) + len(idle) + windows
 
     def might_need_only(self, sequence: SequenceState, tokens: int) -> bool:
         """A quick test for `match`: if false, a waiting sequence has more than `tokens`, under a block, to compute."""
         if (sequence.context_end - 1) % self.block_size >= tokens:
             return False
         readable = self._readable(sequence)
-        return self._key(sequence, readable - 1) in self._cached if readable else sequence.context_end <= tokens
+        return self._key(sequence, readable - 1) in self._cached[0] if readable else sequence.context_end <= tokens
 
     def key_wanted(self, sequence: SequenceState) -> bytes | None:
         """Of the block at the sequence's cursor, if a cached copy would serve."""
@@ -74,65 +102,113 @@ class BlockPool:
         fills = self._caches(sequence) and index < sequence.context_end // self.block_size
         return self._key(sequence, index) if fills else None
 
-    def hold(self, sequence: SequenceState, hits: list[int]) -> None:
+    def hold(self, sequence: SequenceState, hits: Tables) -> None:
         """Give a starting sequence its cached blocks."""
-        for block in hits:
-            self.repeats += self._holders[block] > 0
-            self._holders[block] += 1
-            self._idle.pop(block, None)
-        sequence.blocks, sequence.room = hits, len(hits) * self.block_size
-        sequence.shared = len(hits)
-        sequence.share_at = (len(hits) + 1) * self.block_size if self._caches(sequence) else math.inf
+        sequence.tables, sequence.filled, sequence.shares = hits, len(hits[0]), self._caches(sequence)
+        sequence.room = sequence.filled * self.block_size
+        sequence.next_fill = sequence.room + self.block_size if not sequence.request.whole else math.inf
+        for group, table in enumerate(hits):
+            for block in table[self._first_needed(group, sequence.filled) :]:
+                self._count_repeat(group, self._holders[block] > 0)
+                self._holders[block] += 1
+                self._idle.pop(block, None)
 
     def charge(self, sequence: SequenceState, blocks: int) -> None:
-        held = len(sequence.blocks)
-        self.promised += max(0, blocks - held) - max(0, sequence.charge - held)
+        """Promise it tables of so many blocks."""
         sequence.charge = blocks
+        promised = sum(max(0, blocks - len(sequence.tables[group])) for group in self._whole)
+        for group in self._sliding:
+            length = len(sequence.tables[group])
+            held = length - self._first_needed(group, sequence.filled)
+            promised += max(0, min(blocks - length, self._most_held(sequence, group) - held))
+        self.promised += promised - sequence.promised
+        sequence.promised = promised
 
-    def grow(self, sequence: SequenceState, tokens: int) -> list[int]:
-        """Take blocks until the sequence has room for `tokens`, and return the new ones."""
-        blocks = sequence.blocks
-        held = len(blocks)
-        while sequence.room < tokens:
-            sequence.room += self.block_size
-            self.promised -= len(blocks) < sequence.charge
-            blocks.append(self._take(sequence.id))
-        return blocks[held:]
+    def next_room(self, sequence: SequenceState) -> int:
+        """The tokens that every table of a sequence must have room for, before its next step."""
+        if sequence.planned >= sequence.context_end:
+            return sequence.planned + 1
+        return min(sequence.context_end, sequence.planned + self.step_tokens) if self._sliding else sequence.context_end
+
+    def missing(self, sequence: SequenceState) -> int:
+        """The blocks that its next step needs."""
+        length = self.blocks_for(self.next_room(sequence))
+        return sum(max(0, length - len(table)) for table in sequence.tables)
+
+    def spare_room(self, sequence: SequenceState) -> int:
+        """The tokens that it could have room for without the blocks that others are promised."""
+        own = 0 if self._sliding else sequence.promised
+        spare = min(self.available, self.available - self.promised + own)
+        return sequence.room + spare // self.groups * self.block_size
+
+    def grow(self, sequence: SequenceState, tokens: int, new_blocks: NewBlocks, starts: bool = False) -> None:
+        """Take blocks until it has room for `tokens`, and in a group without a window for its whole context."""
+        for group, table in enumerate(sequence.tables):
+            first = self._first_needed(group, sequence.filled) if starts else len(table)
+            length = self.blocks_for(tokens if self._windows[group] else max(tokens, sequence.context_end))
+            while len(table) < length:
+                table.append(self._take(sequence.id))
+            if first < len(table):
+                new_blocks.append((sequence.seat * self.groups + group, first, table[first:]))
+        sequence.room = max(sequence.room, self.blocks_for(tokens) * self.block_size)
+        self.charge(sequence, sequence.charge)
 
     def share(self, sequence: SequenceState) -> None:
-        """Offer the prefix cache the blocks that the sequence has filled with committed tokens."""
-        while sequence.computed >= sequence.share_at:
-            self._cache(sequence, sequence.shared)
-            sequence.shared += 1
-            sequence.share_at += self.block_size
+        """Offer the prefix cache the blocks filled with committed tokens, and give back those behind a window."""
+        while sequence.computed >= sequence.next_fill:
+            index = sequence.filled
+            for group in range(self.groups) if sequence.shares else ():
+                self._cache(sequence, group, index)
+            for group in self._sliding:
+                if (behind := self._first_needed(group, index + 1) - 1) >= 0:
+                    self._let_go(group, sequence.tables[group][behind])
+                    sequence.tables[group][behind] = NO_BLOCK
+            sequence.filled += 1
+            sequence.next_fill += self.block_size
+        if self._sliding:
+            self.charge(sequence, sequence.charge)
 
     def release(self, sequence: SequenceState) -> None:
         """Last block first, so that a leaf is evicted before its parent."""
         self.charge(sequence, 0)
-        for index in reversed(range(len(sequence.blocks))):
-            block = sequence.blocks[index]
-            if index < sequence.shared and not self._keys[block]:
-                # It duplicates a cached block, which is then the parent of the blocks just released.
-                twin = self._cache(sequence, index)
-                if twin in self._idle:
-                    self._idle.move_to_end(twin)
-            self._holders[block] -= 1
-            if self._holders[block]:
-                self.repeats -= 1
-            elif self._keys[block]:
-                self._idle[block] = None
-            else:
-                self._free.append(block)
-        sequence.blocks, sequence.room = [], 0
+        for index in reversed(range(max(map(len, sequence.tables)))):
+            for group, table in enumerate(sequence.tables):
+                if index >= len(table) or (block := table[index]) == NO_BLOCK:
+                    continue
+                if index < sequence.filled and sequence.shares and not self._keys[block]:
+                    # It duplicates a cached block, which is then the parent of the blocks just released.
+                    twin = self._cache(sequence, group, index)
+                    if twin in self._idle:
+                        self._idle.move_to_end(twin)
+                self._let_go(group, block)
+        sequence.tables, sequence.room = [], 0
 
     def forget(self, holders: Iterable[SequenceState]) -> None:
         """Empty the prefix cache. The `holders` keep their blocks, and share them no more."""
         self._free += self._idle
         self._idle.clear()
-        self._cached.clear()
+        self._cached = [{} for _ in self._windows]
         self._keys = [None] * len(self._keys)
         for sequence in holders:
-            sequence.shared, sequence.share_at = 0, math.inf
+            sequence.shares = False
+
+    def _first_needed(self, group: int, filled: int) -> int:
+        """The first block that a token after `filled` blocks attends to."""
+        window = self._windows[group]
+        return max(0, filled - self.blocks_for(window - 1)) if window else 0
+
+    def _most_held(self, sequence: SequenceState, group: int) -> int:
+        """Its window, the blocks at either end, and the chunks of the step in flight and of the next."""
+        chunks = min(2 * self.step_tokens, max(0, sequence.context_end - sequence.computed))
+        return self.blocks_for(self._windows[group] - 1) + 2 + self.blocks_for(chunks)
+
+    def _last_gap(self, sequence: SequenceState, length: int) -> int | None:
+        """A block that some window lacks in the cache, to resume after `length` blocks."""
+        for group in self._sliding:
+            for index in reversed(range(self._first_needed(group, length), length)):
+                if self._key(sequence, index) not in self._cached[group]:
+                    return index
+        return None
 
     def _take(self, author: str) -> int:
         """A freed block before an untouched one, so that resident memory follows use."""
@@ -145,16 +221,31 @@ class BlockPool:
             self._authors.append(author)
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._cached[self._keys[block] or b""]
+            group, key = self._keys[block] or (0, b"")
+            del self._cached[group][key]
         self._holders[block], self._keys[block], self._authors[block] = 1, None, author
         return block
 
-    def _cache(self, sequence: SequenceState, index: int) -> int:
+    def _let_go(self, group: int, block: int) -> None:
+        self._holders[block] -= 1
+        if self._holders[block]:
+            self._count_repeat(group, -1)
+        elif self._keys[block]:
+            self._idle[block] = None
+        else:
+            self._free.append(block)
+
+    def _count_repeat(self, group: int, change: int) -> None:
+        self.repeats += change
+        if self._windows[group]:  # see `cost_of_start`
+            self.promised += change
+
+    def _cache(self, sequence: SequenceState, group: int, index: int) -> int:
         """Cache a block unless its content is there already. Returns the cached one."""
-        key, block = self._key(sequence, index), sequence.blocks[index]
-        cached = self._cached.setdefault(key, block)
+        key, block = self._key(sequence, index), sequence.tables[group][index]
+        cached = self._cached[group].setdefault(key, block)
         if cached == block:
-            self._keys[block] = key
+            self._keys[block] = group, key
         return cached
 
     def _caches(self, sequence: SequenceState) -> bool:

@@ -12,10 +12,8 @@ from inflight.scheduler.roster import Roster
 from inflight.scheduler.sequence import SequenceState
 from inflight.scheduler.settings import Limits, SchedulingSettings
 from inflight.scheduler.speculation import Drafter
-from inflight.scheduler.step import Start, Step
+from inflight.scheduler.step import NewBlocks, Start, Step
 from inflight.scheduler.step_time import Work
-
-NewBlocks = list[tuple[int, int, Sequence[int]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +49,7 @@ class Planner:
         self._settings = settings
 
     def plan(self, number: int, now: float, in_flight: Flight | None) -> Flight | None:
-        roster, limits = self._roster, self._limits
+        roster, limits, pool = self._roster, self._limits, self._pool
         self.wake_time = None
         generating = [each for each in roster.running if each.context_end <= each.planned < each.last]
         held: list[SequenceState] = []
@@ -59,10 +57,12 @@ class Planner:
             held = [each for each in generating if each in roster.held and each not in roster.late]
             generating = [each for each in generating if each not in roster.held and each not in roster.late]
         needy = [each for each in generating if each.planned >= each.room]
+        if len(generating) < len(roster.running):
+            needy += [each for each in roster.running if each.room < each.context_end and not each.request.whole]
         self._policy.show_time(now)
         paused: list[SequenceState] = []
         while True:
-            full = len(needy) > self._pool.available or len(roster.running) > limits.max_batch_size
+            full = sum(map(pool.missing, needy)) > pool.available or len(roster.running) > limits.max_batch_size
             victim = None if full or not all(each.yielded for each in paused) else self._next_to_yield()
             if not full and not victim:
                 break
@@ -80,8 +80,8 @@ class Planner:
         self._policy.show(state_of(self._settings, limits, now, roster.waiting, work))
         new_blocks: NewBlocks = []
         for sequence in needy:
-            self._grow(sequence, sequence.planned + 1, new_blocks)
-            if len(sequence.blocks) > sequence.charge:
+            pool.grow(sequence, pool.next_room(sequence), new_blocks)
+            if sequence.room > sequence.charge * pool.block_size:
                 roster.recharge(sequence)
 
         selection, served = self._choose(generating, not all(each.yielded for each in paused), in_flight, now)
@@ -132,8 +132,7 @@ class Planner:
         starts = [self._roster.start(each, *selection.admitted[each]) for each in starting]
         for sequence in starting:
             if not sequence.request.whole:
-                self._pool.grow(sequence, sequence.context_end)
-                new_blocks.append((sequence.seat, 0, sequence.blocks.copy()))
+                self._pool.grow(sequence, self._pool.next_room(sequence), new_blocks, starts=True)
         return starts
 
     def _step(
@@ -168,7 +167,10 @@ class Planner:
             starts=starts,
             new_blocks=new_blocks,
             drafts=drafts,
-            shared_reads=self._pool.repeats * self._pool.block_size * generating // len(self._roster.running),
+            shared_reads=self._pool.repeats
+            * self._pool.block_size
+            * generating
+            // (len(self._roster.running) * self._pool.groups),
         )
 
     def _draft(
@@ -180,18 +182,12 @@ class Planner:
         pool, drafts = self._pool, {}
         share = self._drafter.allowance(sum(counts), self._limits.max_num_tokens) // len(generating)
         for entry, sequence in enumerate(generating if share > 0 else ()):
-            blocks = max(len(sequence.blocks), sequence.charge) + pool.available - pool.promised
-            room = min(blocks, len(sequence.blocks) + pool.available) * pool.block_size - sequence.planned - 1
+            room = pool.spare_room(sequence) - sequence.planned - 1
             if tokens := self._drafter.draft(sequence, min(share, room)):
                 drafts[entry] = tokens
                 counts[entry] += len(tokens)
-                self._grow(sequence, sequence.planned + counts[entry], new_blocks)
+                pool.grow(sequence, sequence.planned + counts[entry], new_blocks)
         return drafts
-
-    def _grow(self, sequence: SequenceState, tokens: int, new_blocks: NewBlocks) -> None:
-        held = len(sequence.blocks)
-        if blocks := self._pool.grow(sequence, tokens):
-            new_blocks.append((sequence.seat, held, blocks))
 
 
 def state_of(settings: SchedulingSettings, limits: Limits, now: float, waiting: int, generation: Work) -> State:

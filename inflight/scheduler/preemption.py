@@ -18,6 +18,7 @@ def next_to_yield(limits: Limits, policy: PolicyGuard, roster: Roster, pool: Blo
     seats = limits.max_batch_size - len(roster.running)
     blocks = pool.available - pool.promised
     tokens = limits.max_num_tokens - len(roster.running)
+    revived: set[int] = set()
     for place, waiting in enumerate(islice(roster.queue.in_order(), MOST_NEWCOMERS)):
         hits = pool.match(waiting)
         has_tokens = tokens >= min(waiting.context_left, limits.block_size, limits.max_num_tokens)
@@ -25,7 +26,7 @@ def next_to_yield(limits: Limits, policy: PolicyGuard, roster: Roster, pool: Blo
             return None
         charge = pool.blocks_for(policy.charge(waiting))
         seats -= 1
-        blocks -= charge - len(hits) + len(pool.idle_among(hits))
+        blocks -= pool.cost_of_start(waiting, hits, charge, revived)
         tokens -= waiting.context_left
         if seats < 0 or (blocks < 0 and charge) or not has_tokens:
             # Each start yields a token before it can be undone, so every request ends whatever the policy does.

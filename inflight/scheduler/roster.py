@@ -8,7 +8,7 @@ from inflight.scheduler.calls import Calls
 from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.queue import Queue
 from inflight.scheduler.request import FinishReason, Request, Update
-from inflight.scheduler.sequence import SequenceState
+from inflight.scheduler.sequence import SequenceState, Tables
 from inflight.scheduler.stats import Stats
 from inflight.scheduler.step import Start
 from inflight.scheduler.step_log import StepLog
@@ -74,13 +74,13 @@ class Roster:
         self.waits.arrive(sequence, now)
         self._log.arrive(request, arrival)
 
-    def start(self, sequence: SequenceState, hits: list[int], charge: int) -> Start:
+    def start(self, sequence: SequenceState, hits: Tables, charge: int) -> Start:
         self.queue.remove(sequence)
         sequence.seat = heapq.heappop(self._seats) if self._seats else len(self.running) + len(self.leaving)
         self.running.append(sequence)
         self._pool.hold(sequence, hits)
         self._pool.charge(sequence, charge)
-        self._log.start(sequence, self._pool.author(hits[-1]) if hits else None)
+        self._log.start(sequence, self._pool.author(hits[0][-1]) if hits[0] else None)
         prompt_tokens = len(sequence.request.prompt)
         if not sequence.pauses:
             sequence.cached_tokens = sequence.computed

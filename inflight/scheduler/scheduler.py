@@ -42,7 +42,7 @@ class Scheduler:
         self._first_policy = settings.policy
         self._policy = PolicyGuard(load_policy(settings.policy), lambda error: self._log.policy_error(error))
         self._policy.show(state_of(settings, limits, now, 0, Work()))
-        self._pool = BlockPool(limits.blocks, limits.block_size, settings.prefix_cache)
+        self._pool = BlockPool(limits, settings.prefix_cache)
         self._log: StepLog = StepLog(settings.step_log, self.describe() | dict(about or {}), now)
         self._roster = Roster(self._policy, self._pool, self._log, now)
         self._drafter = Drafter(NgramProposer()) if settings.speculate else None
@@ -148,7 +148,7 @@ class Scheduler:
             self._policy = PolicyGuard(load_policy(settings.policy), self._log.policy_error)
             self._policy.show(state_of(settings, limits, now, len(self._roster.queue), Work()))
             self._roster.follow(self._policy)
-        self.settings, self.limits = settings, limits
+        self.settings, self.limits, self._pool.step_tokens = settings, limits, limits.max_num_tokens
         self._planner = Planner(settings, limits, self._policy, self._roster, self._pool, self._drafter)
         self._log.reconfigure(now, self.describe())
 
@@ -194,7 +194,7 @@ class Scheduler:
                 updates.append(self._emit(sequence, step, entry, tokens, result, now))
             else:
                 sequence.tokens.append(tokens[0])
-                if computed >= sequence.share_at:
+                if computed >= sequence.next_fill:
                     self._pool.share(sequence)
                 updates.append(Update(sequence.id, tokens))
         return updates

@@ -8,6 +8,8 @@ from inflight.scheduler.request import Logprob, Request, WaitCause
 
 # "queue" waits for whatever holds up the queue as a whole.
 Activity = WaitCause | Literal["context", "generation", "queue"]
+Tables = list[list[int]]  # by cache group, the block of each run of positions
+NO_BLOCK = -1
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -35,12 +37,14 @@ class SequenceState:
     surplus: bool = False  # it is beyond its call's share of the seats
     ended: bool = False
 
-    blocks: list[int] = field(default_factory=list)
-    room: int = 0  # tokens that they hold
-    charge: int = 0  # in blocks
+    tables: Tables = field(default_factory=list)
+    room: int = 0  # tokens that all of them reach
+    charge: int = 0  # the length that they are expected to reach
+    promised: int = 0  # the blocks that this still takes
     keys: list[bytes] = field(default_factory=list)  # of its full blocks, made on demand
-    shared: int = 0  # how many of its blocks have been offered to the prefix cache
-    share_at: float = 0  # the value of `computed` at which there is one more to offer
+    shares: bool = False  # whether it offers them to the prefix cache
+    filled: int = 0  # its full blocks that the pool has seen
+    next_fill: float = 0  # the value of `computed` at which there is one more
     cached_tokens: int = 0  # of the prompt, at its first start
 
     activity: Activity = "queue"

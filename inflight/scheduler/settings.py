@@ -1,7 +1,7 @@
 """The scheduler's settings, and the limits that they come to on a device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -30,10 +30,24 @@ class Limits:
     max_batch_size: int
     max_seq_len: int  # prompt plus output; never more than the cache holds
     block_size: int
-    kv_cache_tokens: int
+    kv_cache_tokens: int  # that it holds if every layer keeps all of them
+    # The cache groups, each of which has a block table: the tokens that its layers attend to, or 0 for all.
+    windows: tuple[int, ...] = (0,)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """From JSON that has them among other values. Raises a KeyError, TypeError or ValueError for a wrong one."""
+        sizes = {each.name: values[each.name] for each in fields(cls) if each.type is int}
+        windows = tuple(values.get("windows", cls.windows))
+        if not windows or any(type(each) is not int or each < 0 for each in windows):
+            raise ValueError("windows must be a list of whole numbers")
+        if any(type(each) is not int or each < 1 for each in sizes.values()):
+            raise ValueError("a limit must be a whole number, 1 or more")
+        return cls(**sizes, windows=windows)
 
     @property
     def blocks(self) -> int:
+        """For each cache group, though any group may use any block."""
         return self.kv_cache_tokens // self.block_size
 
 
@@ -88,6 +102,7 @@ class SchedulingSettings(Settings):
             max_seq_len=self.max_seq_len or min(defaults.max_seq_len, cache_tokens),
             block_size=block_size,
             kv_cache_tokens=cache_tokens,
+            windows=defaults.windows,
         )
 
     def changed(self, values: Mapping[str, Any]) -> Self:

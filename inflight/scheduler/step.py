@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from inflight.scheduler.request import Logprob, Request
 from inflight.scheduler.step_time import Work
 
+# Changes to block tables: which table (seat * cache groups + group), the first index, and the blocks from there on.
+# An entry behind a group's window is never updated, and may name a block that now belongs to another sequence.
+NewBlocks = list[tuple[int, int, Sequence[int]]]
+
 
 @dataclass(frozen=True, slots=True)
 class Start:
@@ -33,7 +37,7 @@ class Step:
     generating: int
     sampled: Sequence[int]  # the entries that yield tokens, ascending: all in generation, and contexts that end here
     starts: Sequence[Start] = ()
-    new_blocks: Sequence[tuple[int, int, Sequence[int]]] = ()  # seat, first index in its block table, blocks from there
+    new_blocks: NewBlocks = field(default_factory=list)
     drafts: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by entry; at depth one only
     shared_reads: int = 0  # for cost models: see `Work`
 

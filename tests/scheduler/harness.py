@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from dataclasses import replace
 
 from inflight.bench.simulation.simulator import simulate
 from inflight.bench.workloads.rows import WorkloadRow
@@ -75,7 +76,7 @@ def prompt_logprob(tokens):
 
 
 class ToyRunner:
-    """Stores tokens in blocks as a model stores K and V, so any slip in the tables changes an answer."""
+    """Stores tokens in blocks as a model stores K and V, and notes any slip in the tables as a fault."""
 
     def __init__(self, limits, depth, clock):
         self.limits = self.ceiling = limits
@@ -85,14 +86,17 @@ class ToyRunner:
 
     def launch(self, step):
         self.steps.append(step)
+        windows = self.limits.windows
         for start in step.starts:
             self.check(0 <= start.seat < self.limits.max_batch_size, "a seat out of range")
             known = [*start.request.prompt, *start.output]
-            self.seats[start.seat] = {"request": start.request, "known": known, "table": []}
-        for seat, first, blocks in step.new_blocks:
-            self.check(first == len(self.seats[seat]["table"]), "a gap in a block table")
-            self.check(all(0 <= block < self.limits.blocks for block in blocks), "a block out of range")
-            self.seats[seat]["table"] += blocks
+            self.seats[start.seat] = {"request": start.request, "known": known, "tables": [{} for _ in windows]}
+        for index, first, blocks in step.new_blocks:
+            seat, group = divmod(index, len(windows))
+            table = self.seats[seat]["tables"][group]
+            self.check(first == max(table, default=-1) + 1 or (windows[group] and not table), "a gap in a block table")
+            self.check(all(0 <= block < self.limits.blocks * len(windows) for block in blocks), "a block out of range")
+            table.update(enumerate(blocks, first))
         self.writing[step.number] = {}
         self.results[step.number] = StepResult([], {}, {}, {})
         for entry, seat in enumerate(step.seats):
@@ -102,19 +106,23 @@ class ToyRunner:
         """The forward pass runs here, since only now is the last token of each sequence certain."""
         result, size = self.results[step.number], self.limits.block_size
         for entry, (seat, position, count) in enumerate(zip(step.seats, step.positions, step.counts, strict=True)):
-            request, known, table = self.seats[seat].values()
+            request, known, tables = self.seats[seat].values()
             if request.whole:
-                self.check((position, count, table) == (0, len(known), []), "a whole input was cut")
+                self.check((position, count, any(tables)) == (0, len(known), False), "a whole input was cut")
                 result.vectors[entry] = [sum(known)]
                 continue
             drafts = list(step.drafts.get(entry, ()))
             self.check(count == len(fed := (known + drafts)[position : position + count]), "unknown tokens")
-            for at, token in enumerate(fed, position):
-                self.cells[table[at // size], at % size] = token
-                self.check(
-                    self.writing[step.number].setdefault(table[at // size], request.id) == request.id, "two writers"
-                )
-            seen = [self.cells[table[at // size], at % size] for at in range(position + count)]
+            seen = (known + drafts)[: position + count]
+            for group, (table, window) in enumerate(zip(tables, self.limits.windows, strict=True)):
+                for at, token in enumerate(fed, position):
+                    self.cells[table[at // size], at % size] = group, seen[:at], token
+                    writer = self.writing[step.number].setdefault(table[at // size], request.id)
+                    self.check(writer == request.id, "two writers")
+                for at in range(max(0, position + 1 - window) if window else 0, position + count):
+                    self.check(
+                        self.cells[table[at // size], at % size] == (group, seen[:at], seen[at]), "a wrong block"
+                    )
             if request.params.prompt_logprobs is not None and entry >= step.generating:
                 result.prompt_logprobs[entry] = [prompt_logprob(seen[: at + 1]) for at in range(position, len(seen))]
             if entry in step.sampled:
@@ -141,9 +149,11 @@ class ToyRunner:
             self.faults.append(fault)
 
 
-def toy_loop(depth=1, grammars=None, **settings):
+def toy_loop(depth=1, grammars=None, windows=(0,), **settings):
     settings, clock = SchedulingSettings(**USUAL | settings), VirtualClock()
-    return Loop(settings, ToyRunner(settings.limits(AMPLE), depth, clock), grammars, now=clock.now)
+    return Loop(
+        settings, ToyRunner(settings.limits(replace(AMPLE, windows=windows)), depth, clock), grammars, now=clock.now
+    )
 
 
 def drain(loop):

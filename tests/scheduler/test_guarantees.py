@@ -132,6 +132,7 @@ def play(rng, policy):
     loop = toy_loop(
         rng.choice([1, 2]),
         FitfulGrammars(rng) if rng.random() < 0.5 else None,
+        rng.choice([(0,), (0,), (3,), (1, 0), (5, 2, 0, 0)]),
         policy=policy,
         prefix_cache=rng.random() < 0.7,
         block_size=rng.choice([1, 2, 4]),

@@ -1,6 +1,5 @@
 """A step log's times, to fit a cost model to."""
 
-from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ class StepTimes(NamedTuple):
 def read_samples(log: Path) -> StepTimes:
     settings, records = read_step_log(log)
     with at_line(log, 1):
-        limits = Limits(**{each.name: int(settings[each.name]) for each in fields(Limits)})
+        limits = Limits.of(settings)
     read = StepTimes(settings.get("model"), limits, [], [])
     end = 0.0
     for line, record in records:

@@ -110,14 +110,14 @@ def load_profile(name: str) -> Profile:
         saved = json.loads(Path(name).read_bytes())
         if saved.pop("version") != VERSION:
             raise ValueError(f"only version {VERSION} can be read")
-        profile = Profile(**saved | {"costs": Costs(**saved["costs"]), "limits": Limits(**saved["limits"])})
+        profile = Profile(**saved | {"costs": Costs(**saved["costs"]), "limits": Limits.of(saved["limits"])})
         if profile.source not in SOURCES:
             raise ValueError(f"its source must be one of {', '.join(SOURCES)}")
         costs = asdict(profile.costs) | {"shared_read": profile.costs.shared_read or 0}
         if not all(0 <= cost < float("inf") for cost in costs.values()):
             raise ValueError("a cost must be 0 or more")
-        if not all(type(limit) is int and limit > 0 for limit in asdict(profile.limits).values()):
-            raise ValueError("a limit must be a whole number, 1 or more")
+        if unknown := saved["limits"].keys() - vars(profile.limits):
+            raise ValueError(f"there is no limit {min(unknown)}")
     except FileNotFoundError:
         hint = suggestion(name, BUILT_IN) or f" Give a file, or one of {', '.join(BUILT_IN)}."
         raise InflightError(f"There is no profile {name!r}.{hint}") from None

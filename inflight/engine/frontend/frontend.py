@@ -85,7 +85,7 @@ class Frontend:
 
     def follow(self, in_force: Mapping[str, Any]) -> None:
         """Take up the loop's settings after a change."""
-        self.limits = Limits(**{name: in_force[name] for name in vars(self.limits)})
+        self.limits = Limits.of(in_force)
         self._chunking = in_force["chunking"]
 
     def vocabulary(self) -> Vocabulary | None:
