@@ -25,6 +25,7 @@ from inflight.kernels.gpu.card import Interpreter
 from inflight.kernels.reference import ReferenceKernels
 from inflight.kernels.scenes import Span
 from inflight.models.settings import ModelSettings
+from inflight.scheduler.scheduler import Scheduler
 from tests.support import save_tiny_model
 
 
@@ -130,6 +131,7 @@ def test_the_timings_that_only_a_gpu_reaches_run_to_their_end(tiny_model, tmp_pa
     monkeypatch.setattr(Interpreter, "launch", lambda *arguments, **constants: None)
     monkeypatch.setattr(TritonKernels, "sample", host.StubModel.sample)
     monkeypatch.setattr(TritonKernels, "embed", lambda self, ids, table: table.weight[ids * 0])
+    monkeypatch.setattr(Scheduler, "_fail_not_finite", lambda *_: [])
     monkeypatch.setattr(subject, "TIMED_SECONDS", 0)
     monkeypatch.setattr(graphs, "BUCKETS", (2048,))
     for cases in "GPU_CONTEXTS", "GPU_GENERATION":

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from inflight.engine.cost_model import load_profile
 
+from inflight.engine.cost.model import load_profile
 from inflight.server.settings import ServerSettings
 
 SIMULATE = "simulate steps.jsonl --profile profile.json --config config.yaml"

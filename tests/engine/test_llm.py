@@ -131,8 +131,8 @@ def press_ctrl_c(patch, owner, method, times=1):
     """At the end of each call of a method."""
     original = getattr(owner, method)
 
-    def interrupted(*args):
-        result = original(*args)
+    def interrupted(*args, **options):
+        result = original(*args, **options)
         for _ in range(times):
             signal.raise_signal(signal.SIGINT)
         return result
