@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from inflight.kernels.scenes import Scene, Span
+from inflight.kernels.synthetic import Span, SyntheticBatches
 from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
 
@@ -33,10 +33,10 @@ def median_seconds(work) -> float:
 
 def report(model, name: str, spans: list[Span]) -> None:
     config, shape = model.config, model.cache_shape(BLOCK_SIZE)
-    scene = Scene(spans, BLOCK_SIZE, torch.device("cpu"))
-    cache = model.kernels.allocate(shape, scene.blocks)
-    model.forward(replace(scene.everything(), output_rows=torch.zeros(1, dtype=torch.int32)), cache)
-    batch = scene.step()
+    batches = SyntheticBatches(spans, BLOCK_SIZE, torch.device("cpu"))
+    cache = model.kernels.allocate(shape, batches.blocks)
+    model.forward(replace(batches.everything(), output_rows=torch.zeros(1, dtype=torch.int32)), cache)
+    batch = batches.step()
     batch = replace(batch, output_rows=batch.query_starts[1:] - 1)
     seconds = median_seconds(lambda: model.logits(model.forward(batch, cache)))
 
@@ -46,7 +46,7 @@ def report(model, name: str, spans: list[Span]) -> None:
     # After the last attention, only the rows that yield a token go on.
     products = sum(sizes[:-4]) * len(batch.slots) + sum(sizes[-4:]) * len(spans)
     products += 2 * pairs * config.layers * config.heads * config.head_dim
-    read = sum(each.panels.nbytes for each in matrices) + scene.blocks * model.kernels.block_bytes(shape)
+    read = sum(each.panels.nbytes for each in matrices) + batches.blocks * model.kernels.block_bytes(shape)
     print(
         f"{name:34}{seconds * 1e3:6.1f} ms {2 * products / seconds / 1e9:6.0f} GOP/s {read / seconds / 1e9:5.0f} GB/s"
     )

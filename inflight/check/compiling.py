@@ -8,11 +8,11 @@ import triton
 from torch import Tensor
 
 from inflight.check.subject import FP8, Rows
-from inflight.kernels.gpu.absent import CARDS, absent_card, usage
+from inflight.kernels.gpu.absent import GPUS, absent_gpu, usage
 from inflight.kernels.gpu.backend import TritonKernels
 from inflight.kernels.interface import Draw, KernelOptions
-from inflight.kernels.scenes import Scene
-from inflight.kernels.twins import MIXED
+from inflight.kernels.reference_checks import MIXED
+from inflight.kernels.synthetic import SyntheticBatches
 from inflight.models.config import ModelConfig, load_config
 from inflight.models.decoder import Decoder
 from inflight.models.families import FAMILIES
@@ -66,7 +66,7 @@ def meta_model(config: ModelConfig, kernels: TritonKernels) -> Decoder:
 def compile_kernels(capability: int) -> Rows:
     """A row for each distinct binary, with its `faults`."""
     base = load_config(ModelSettings(model="llama-3.1-8b", random_weights=True))
-    with absent_card(capability) as gpu:
+    with absent_gpu(capability) as gpu:
         for variant, (changes, options) in VARIANTS.items():
             if capability < 89 and "quantization" in options:
                 continue
@@ -78,7 +78,7 @@ def compile_kernels(capability: int) -> Rows:
                 wide = capability == 90 and name.startswith(("attention 128", "attention 64"))
                 faults = {
                     "spills registers": used.spilled_bytes > 0,
-                    "too much shared memory": used.shared_bytes > 1024 * CARDS[capability][1],
+                    "too much shared memory": used.shared_bytes > 1024 * GPUS[capability][1],
                     "no wgmma": wide and used.matrix_instruction != "wgmma",
                 }
                 found = ", ".join(filter(faults.get, faults))
@@ -86,8 +86,8 @@ def compile_kernels(capability: int) -> Rows:
 
 
 def _step(model: Decoder) -> None:
-    scene = Scene(MIXED, 16, META)
-    logits = model.logits(model.forward(scene.step(), model.kernels.allocate(model.cache_shape(16), scene.blocks)))
+    batches = SyntheticBatches(MIXED, 16, META)
+    logits = model.logits(model.forward(batches.step(), model.kernels.allocate(model.cache_shape(16), batches.blocks)))
     floats = logits.new_empty(len(logits))
     model.kernels.sample(
         logits, Draw(temperature=floats, top_k=floats.int(), top_p=floats, min_p=floats, uniform=floats)

@@ -130,11 +130,11 @@ def sharing(subject: Subject) -> Rows:
     if not subject.triton:
         return
     from inflight.kernels.gpu.backend import TritonKernels
-    from inflight.kernels.gpu.card import find_card
+    from inflight.kernels.gpu.device import find_gpu
 
     model = load_model(subject.settings)
     for once in True, False:
-        kernels = TritonKernels(model.kernels.options, replace(find_card(subject.device), shares_prefixes=once))
+        kernels = TritonKernels(model.kernels.options, replace(find_gpu(subject.device), shares_prefixes=once))
         settings = SchedulingSettings(max_num_tokens=256, max_batch_size=64, kv_cache_tokens=1 << 15)
         engine = TimedEngine(replace(model, kernels=kernels), settings)
         prefix = engine.tokens(min(4096, engine.runner.limits.max_seq_len // 2))

@@ -29,8 +29,8 @@ STEPS = 64
 class NoGpu(Cuda):
     """The GPU's device layer on host memory, without its CUDA calls. A graph does nothing."""
 
-    def __init__(self, where: str = "cpu") -> None:
-        super().__init__(torch.device(where))
+    def __init__(self, name: str = "cpu") -> None:
+        super().__init__(torch.device(name))
         self._active = nullcontext
 
     def _pinned(self, size: int) -> Tensor:

@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from inflight.check.subject import Rows, Subject, measure_ceilings
 from inflight.kernels.interface import Draw, Linear
 from inflight.kernels.reference import ReferenceKernels
-from inflight.kernels.scenes import Scene, Span
-from inflight.kernels.twins import Twins
+from inflight.kernels.reference_checks import ReferenceChecks
+from inflight.kernels.synthetic import Span, SyntheticBatches
 from inflight.models.decoder import Decoder
 
 # Sequences and their length.
@@ -48,23 +48,23 @@ def attention(subject: Subject) -> Rows:
 
 
 def _attend(subject: Subject, model: Decoder, spans: Sequence[Span]) -> float:
-    kernels, twins = model.kernels, Twins(model.kernels)
+    kernels, checks = model.kernels, ReferenceChecks(model.kernels)
     shape, layer = (
         model.cache_shape(getattr(kernels, "block_size", 16)),
         replace(model.layers[0].attention, rotary=None),
     )
-    scene = Scene(spans, shape.block_size, subject.device)
-    cache = kernels.allocate(shape, scene.blocks)
-    for batch in scene.everything(), scene.step():
+    batches = SyntheticBatches(spans, shape.block_size, subject.device)
+    cache = kernels.allocate(shape, batches.blocks)
+    for batch in batches.everything(), batches.step():
         size = len(batch.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-        qkv, plan = torch.randn(size, dtype=twins.activations, device=subject.device), kernels.plan(batch, cache)
+        qkv, plan = torch.randn(size, dtype=checks.activations, device=subject.device), kernels.plan(batch, cache)
         kernels.write_kv(qkv, layer, plan)
     return subject.seconds(partial(kernels.attend, qkv, layer, plan), kernels)
 
 
 def _torch_attention(subject: Subject, model: Decoder, count: int, length: int, queries: int) -> dict[str, Any]:
     """The times of torch's own attention, on tensors that are not paged."""
-    config, dtype = model.config, Twins(model.kernels).activations
+    config, dtype = model.config, ReferenceChecks(model.kernels).activations
     sizes = (config.heads, queries), (config.kv_heads, length), (config.kv_heads, length)
     q, k, v = (torch.randn((count, *size, config.head_dim), dtype=dtype, device=subject.device) for size in sizes)
     work = partial(functional.scaled_dot_product_attention, q, k, v, is_causal=queries > 1, enable_gqa=True)
@@ -87,10 +87,10 @@ def tiles(subject: Subject) -> Rows:
     from triton.runtime.errors import OutOfResources
 
     from inflight.kernels.gpu.backend import TritonKernels
-    from inflight.kernels.gpu.card import Tile, find_card
+    from inflight.kernels.gpu.device import TileShape, find_gpu
     from inflight.kernels.gpu.plan import usual_tiles
 
-    gpu = find_card(subject.device)
+    gpu = find_gpu(subject.device)
     sharing, context, generation = TILE_CASES
     for variant, changes in subject.precisions().items():
         model = subject.one_layer(**changes)
@@ -98,9 +98,9 @@ def tiles(subject: Subject) -> Rows:
         trials = [
             (f"64 sharing 4096, read once: {on}", sharing, replace(gpu, shares_prefixes=on)) for on in (True, False)
         ]
-        for tile in wide, *map(Tile._make, WIDE_TILES):
+        for tile in wide, *map(TileShape._make, WIDE_TILES):
             trials.append((f"context 4 x 2048, {tuple(tile)}", context, replace(gpu, tiles=(tile, narrow))))
-        for tile in narrow, *map(Tile._make, NARROW_TILES):
+        for tile in narrow, *map(TileShape._make, NARROW_TILES):
             trials.append((f"generation 256 x 1024, {tuple(tile)}", generation, replace(gpu, tiles=(wide, tile))))
         for case, spans, other in trials:
             try:
@@ -114,15 +114,15 @@ def products_and_sampling(subject: Subject) -> Rows:
     ceilings = measure_ceilings(subject)
     for variant, changes in subject.precisions().items():
         model = subject.one_layer(**changes)
-        kernels, config, twins = model.kernels, model.config, Twins(model.kernels)
-        norm, outputs = twins.make_norm(config.width, False), 2 * config.mlp_width
-        linear = Linear(twins.random(outputs, config.width), activation="silu", gated=True)
-        plain = ReferenceKernels(replace(kernels.options, dtype=twins.activations))
+        kernels, config, checks = model.kernels, model.config, ReferenceChecks(model.kernels)
+        norm, outputs = checks.make_norm(config.width, False), 2 * config.mlp_width
+        linear = Linear(checks.random(outputs, config.width), activation="silu", gated=True)
+        plain = ReferenceKernels(replace(kernels.options, dtype=checks.activations))
         ours, theirs = kernels.pack(linear), plain.pack(linear)
         weight_bytes = outputs * config.width * (1 if kernels.options.quantization else kernels.options.dtype.itemsize)
         flops = ceilings.flops * (2 if kernels.options.quantization else 1)
         for tokens in (1, 256, 8192) if subject.gpu else (1, 32, 512):
-            x = twins.random(tokens, config.width).to(twins.activations)
+            x = checks.random(tokens, config.width).to(checks.activations)
             seconds = subject.seconds(partial(kernels.norm_linear, x, None, norm, ours), kernels)
             least = max(weight_bytes / ceilings.bytes_per_s, 2 * tokens * outputs * config.width / flops)
             yield {
@@ -136,16 +136,16 @@ def products_and_sampling(subject: Subject) -> Rows:
 
 
 def _sampling(subject: Subject, vocabulary: int) -> Rows:
-    twins = Twins(subject.kernels())
+    checks = ReferenceChecks(subject.kernels())
     cases = {"greedy": (0, vocabulary, 1), "temperature": (1, vocabulary, 1), "top-k and top-p": (1, 40, 0.9)}
     for rows in 1, 256 if subject.gpu else 8:
-        logits, ones = 3 * twins.random(rows, vocabulary), torch.ones(rows, device=subject.device)
+        logits, ones = 3 * checks.random(rows, vocabulary), torch.ones(rows, device=subject.device)
         for case, (temperature, top_k, top_p) in cases.items():
             top_ks = (ones * min(top_k, vocabulary)).int()
             draw = Draw(
                 temperature=ones * temperature, top_k=top_ks, top_p=ones * top_p, min_p=ones * 0, uniform=ones / 2
             )
             ours, theirs = (
-                subject.seconds(partial(each.sample, logits, draw), each) for each in (twins.kernels, twins.twin)
+                subject.seconds(partial(each.sample, logits, draw), each) for each in (checks.kernels, checks.reference)
             )
             yield {"case": f"{case}, {rows} rows", "us": ours * 1e6, "torch us": theirs * 1e6}

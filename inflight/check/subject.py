@@ -12,11 +12,11 @@ from inflight.engine.runners.device import Cuda, open_device
 from inflight.kernels.backends import choose_kernels
 from inflight.kernels.interface import Kernels
 from inflight.kernels.reference import ReferenceKernels
+from inflight.models.checkpoints.weights import RandomWeights
 from inflight.models.config import load_config
 from inflight.models.decoder import Decoder
 from inflight.models.loading import Loader
 from inflight.models.settings import ModelSettings
-from inflight.models.weights import RandomWeights
 
 Row = dict[str, Any]  # of a part's table; one whose `faults` is not empty fails the check
 Rows = Iterator[Row]

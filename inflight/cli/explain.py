@@ -26,7 +26,7 @@ def explain(
 ) -> None:
     """Draw a run step by step, and say where the time went."""
     from inflight.bench.reports.diagnosis import diagnose_request
-    from inflight.bench.reports.report import Selection, write_report
+    from inflight.bench.reports.report import Excerpt, write_report
     from inflight.bench.reports.terminal import print_findings, print_runs, print_timeline
     from inflight.bench.reports.timeline import Timeline
 
@@ -46,7 +46,7 @@ def explain(
     drawn, diagnosed = timeline.select(window, named, slowest, ALL_SHOWN)
     run = timeline.run(step_log.name)
     if out:
-        write_report(out, step_log.name, [run], {"step_log": step_log}, Selection(timeline, window, drawn, diagnosed))
+        write_report(out, step_log.name, [run], {"step_log": step_log}, Excerpt(timeline, window, drawn, diagnosed))
     print_timeline(timeline, window, drawn)
     if not named:
         print_runs([run], timeline)

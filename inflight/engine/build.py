@@ -7,22 +7,14 @@ from inflight.engine.cost.model import CostSettings
 from inflight.engine.cost.runner import CostRunner, WallClock
 from inflight.engine.loop import Grammars, Loop
 from inflight.engine.runners.interface import Runner
+from inflight.engine.runners.settings import RunnerSettings
 from inflight.models.config import ModelConfig, load_config
-from inflight.models.settings import ModelSettings
 from inflight.scheduler.policies import load_policy
-from inflight.scheduler.settings import SchedulingSettings
-from inflight.settings import Settings, setting
+from inflight.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParallelSettings(Settings):
-    tp_size: int = setting(
-        1, "Split the model over this many GPUs, or CPU processes.", minimum=1, aliases=["tensor_parallel_size"]
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoopSettings(SchedulingSettings, ParallelSettings, ModelSettings, CostSettings):
+class LoopSettings(RunnerSettings, CostSettings):
     step_timeout: float = setting(300.0, "Seconds after which a server gives up on a step, and exits.", minimum=2)
 
 

@@ -41,19 +41,19 @@ def choose_kernels(
     batch_invariant: bool = False,
 ) -> Kernels[Any, Any, Any]:
     """The kernels that the settings ask for. `stored_dtype` is the checkpoint's, and guides what they leave open."""
-    where = choose_device(device, backend)
-    on_gpu = where.type == "cuda"
+    torch_device = choose_device(device, backend)
+    on_gpu = torch_device.type == "cuda"
     backend = backend or ("triton" if on_gpu else "cpu")
     chosen = BACKENDS[backend]
-    if where.type not in chosen.devices:
-        raise InflightError(f"--backend {backend} does not run on {where.type}: drop --backend.")
+    if torch_device.type not in chosen.devices:
+        raise InflightError(f"--backend {backend} does not run on {torch_device.type}: drop --backend.")
     if quantization not in (None, chosen.quantization):
         raise InflightError(f"The {backend} backend has no {quantization}: use int8 on a CPU and fp8 on a GPU.")
     if kv_cache_dtype == "fp8" and chosen.quantization != "fp8":
         raise InflightError(f"The {backend} backend has no fp8 cache: drop --kv-cache-dtype.")
     if find_spec(chosen.library) is None:
         raise InflightError(f"The {backend} backend needs {chosen.library}: pip install {chosen.library}.")
-    capability = torch.cuda.get_device_capability(where) if on_gpu else (0, 0)
+    capability = torch.cuda.get_device_capability(torch_device) if on_gpu else (0, 0)
     if stored_dtype == "fp8" and dtype == "auto" and chosen.quantization == "fp8" and capability >= (8, 9):
         quantization = "fp8"
     if overflows_float16 and dtype == "float16" and backend != "cpu":  # whose activations are always float32
@@ -69,7 +69,7 @@ def choose_kernels(
             raise InflightError("Triton's interpreter computes bfloat16 wrongly: use --dtype float16 or float32.")
         os.environ["TRITON_INTERPRET"] = "1"
     options = KernelOptions(
-        device=where,
+        device=torch_device,
         dtype=getattr(torch, dtype),
         kv_cache_dtype=kv_cache_dtype,
         quantization=quantization,

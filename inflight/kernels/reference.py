@@ -31,9 +31,9 @@ class ReferenceKernels:
         self.options = options
 
     def pack(self, linear: Linear) -> Linear:
-        where = self.options.device, self.options.dtype
-        bias = None if linear.bias is None else linear.bias.to(*where, copy=True)
-        return replace(linear, weight=linear.weight.to(*where, copy=True), bias=bias)
+        placement = self.options.device, self.options.dtype
+        bias = None if linear.bias is None else linear.bias.to(*placement, copy=True)
+        return replace(linear, weight=linear.weight.to(*placement, copy=True), bias=bias)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.block_size * shape.kv_heads * shape.head_dim * self.options.dtype.itemsize

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inflight.kernels.group import Group
 from inflight.kernels.interface import CacheShape, Draw, Kernels, Linear, Norm
+from inflight.kernels.ranks import RankGroup
 
 
 class Partial(NamedTuple):
@@ -29,7 +29,7 @@ class ShardedKernels:
 
     replay = None  # a recording would leave out the sums
 
-    def __init__(self, kernels: Kernels[Any, Any, Any], group: Group) -> None:
+    def __init__(self, kernels: Kernels[Any, Any, Any], group: RankGroup) -> None:
         self._kernels, self._group = kernels, group
 
     def __getattr__(self, name: str) -> Any:
@@ -64,5 +64,5 @@ class ShardedKernels:
         return self._kernels.norm_linear(residual, delta, norm, matrix)
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
-        """The first rank's choice, since cards that rounded differently would go on with different texts."""
+        """The first rank's choice, since GPUs that rounded differently would go on with different texts."""
         return self._group.gather(self._kernels.sample(logits, draw))[0]

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from inflight.errors import InflightError
-from inflight.models.checkpoint import Checkpoint, open_checkpoint
+from inflight.models.checkpoints.files import Checkpoint, open_checkpoint
+from inflight.models.checkpoints.head import Head, read_head
 from inflight.models.families import FAMILIES, Family, Values, require
-from inflight.models.head import Head, read_head
-from inflight.models.rotary import Rotary, read_rotary
+from inflight.models.layers.rotary import Rotary, read_rotary
 from inflight.models.settings import ModelSettings
 from inflight.models.shapes import SHAPES
 

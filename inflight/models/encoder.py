@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from inflight.kernels.batch import Batch
 from inflight.kernels.interface import CacheShape, Norm
+from inflight.models.checkpoints.head import Head
 from inflight.models.decoder import Model, Packed
-from inflight.models.head import Head
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,12 +13,12 @@ from torch import Tensor
 from inflight.errors import InflightError
 from inflight.kernels.backends import choose_kernels, free_memory
 from inflight.kernels.interface import Attention, Kernels, Linear, Norm, active
+from inflight.models.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from inflight.models.config import ModelConfig, load_config
 from inflight.models.decoder import Decoder, Layer, Packed
 from inflight.models.encoder import Encoder
-from inflight.models.rotary import Rotary
+from inflight.models.layers.rotary import Rotary
 from inflight.models.settings import ModelSettings
-from inflight.models.weights import RandomWeights, StoredWeights, Weights
 
 
 def load_model(settings: ModelSettings, config: ModelConfig | None = None) -> Decoder:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from inflight.errors import InflightError
-from inflight.kernels.group import Group
+from inflight.kernels.ranks import RankGroup
 from inflight.kernels.sharded import Partial, ShardedKernels
+from inflight.models.checkpoints.weights import Weights
 from inflight.models.config import ModelConfig
 from inflight.models.decoder import Decoder
 from inflight.models.loading import decoder_loader
 from inflight.models.settings import ModelSettings
-from inflight.models.weights import Weights
 
 MLP_UNIT = 16  # FP8 products need sides that are multiples of this
 
@@ -89,12 +89,12 @@ class ShardWeights:
         )
 
 
-def load_shard(settings: ModelSettings, config: ModelConfig, rank: int, size: int) -> tuple[Decoder, Group]:
+def load_shard(settings: ModelSettings, config: ModelConfig, rank: int, size: int) -> tuple[Decoder, RankGroup]:
     """The decoder runs once its group is connected."""
     shard = Shard.of(config, rank, size)
     own = replace(config, heads=len(shard.heads.kept), kv_heads=len(shard.kv_heads.kept), mlp_width=len(shard.mlp.kept))
     loader = decoder_loader(settings, own)
-    group = Group(rank, size, loader.kernels.options)
+    group = RankGroup(rank, size, loader.kernels.options)
     kernels: Any = ShardedKernels(loader.kernels, group)
     loader.kernels, loader.weights = kernels, ShardWeights(loader.weights, config, shard)
     decoder = loader.decoder()

@@ -21,9 +21,9 @@ from inflight.engine.runners import graphs
 from inflight.engine.runners import model as model_runner
 from inflight.errors import InflightError
 from inflight.kernels.gpu.backend import TritonKernels
-from inflight.kernels.gpu.card import Interpreter
+from inflight.kernels.gpu.device import Interpreter
 from inflight.kernels.reference import ReferenceKernels
-from inflight.kernels.scenes import Span
+from inflight.kernels.synthetic import Span
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.scheduler import Scheduler
 from tests.support import save_tiny_model
@@ -139,7 +139,7 @@ def test_the_timings_that_only_a_gpu_reaches_run_to_their_end(tiny_model, tmp_pa
     monkeypatch.setattr(kernel_times, "TILE_CASES", [[Span(20, 2)]] * 3)
     monkeypatch.setattr(engine_times, "H100", {(8, 4): ((1, 2), (3, 4)), (2048, 128): ()})
     for module in subject, model_runner:
-        monkeypatch.setattr(module, "open_device", lambda where: host.NoGpu())
+        monkeypatch.setattr(module, "open_device", lambda kernels: host.NoGpu())
     for module in kernel_times, engine_times:
         monkeypatch.setattr(module, "measure_ceilings", lambda subject: Ceilings(3e12, 8e14))
     profile = tmp_path / "profile.json"

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from inflight.check.host import NoGpu
-from inflight.kernels.gpu.card import Card, Interpreter
+from inflight.kernels.gpu.device import Gpu, Interpreter
 
 aten = torch.ops.aten
 
@@ -19,8 +19,8 @@ def tensors(*trees):
 class Lagging(NoGpu):
     """A download holds rubbish until a later mark is waited for. A graph runs its Python again."""
 
-    def __init__(self, where="cpu"):
-        super().__init__(where)
+    def __init__(self, name="cpu"):
+        super().__init__(name)
         self.pending, self.replays, self.waits = [], 0, 0
 
     def download(self, tensor):
@@ -54,7 +54,7 @@ class Lagging(NoGpu):
 
 
 @dataclass(frozen=True)
-class RecordedCard(Interpreter):
+class RecordedGpu(Interpreter):
     tapes: list = field(default_factory=list)
 
     def launch(self, *arguments, **constants):
@@ -90,16 +90,16 @@ class Recorder(TorchDispatchMode):
 class Freezing(Lagging):
     """A graph repeats the operations and launches that it saw, with their first arguments, grids and buffers."""
 
-    def __init__(self, card):
+    def __init__(self, gpu):
         super().__init__()
-        self.card = card
+        self.gpu = gpu
 
     def record(self, work):
         tape = []
-        self.card.tapes.append(tape)
+        self.gpu.tapes.append(tape)
         with Recorder(tape):
             work()
-        self.card.tapes.pop()
+        self.gpu.tapes.pop()
         return lambda: [call() for call in tape]
 
 
@@ -119,7 +119,7 @@ class Remote(Lagging):
 
 
 @dataclass(frozen=True)
-class RemoteCard(Card):
+class RemoteGpu(Gpu):
     launches: list = field(default_factory=list)
 
     def launch(self, kernel, grid, *arguments, **constants):

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from inflight.models.checkpoint import open_checkpoint
+from inflight.models.checkpoints.files import open_checkpoint
 from tests.server.support import CHAT, COMPLETIONS, ENDLESS, Server, events_of, wait_for
 from tests.support import MODEL
 

@@ -31,7 +31,7 @@ COLUMNS = (
 )
 
 
-class Selection(NamedTuple):
+class Excerpt(NamedTuple):
     """The part of a step log that was asked about."""
 
     timeline: Timeline
@@ -52,7 +52,7 @@ def write_config(path: Path, settings: Mapping[str, Any]) -> None:
 
 
 def write_report(
-    folder: Path, title: str, runs: Sequence[Run], about: Mapping[str, Any], selection: Selection | None = None
+    folder: Path, title: str, runs: Sequence[Run], about: Mapping[str, Any], excerpt: Excerpt | None = None
 ) -> None:
     """`about` goes into the record. The summary's top level is the run with the most goodput, and `runs` has all."""
 
@@ -62,10 +62,7 @@ def write_report(
         # The measurements go first, so that a failure in describing or drawing them does not lose them.
         _write_requests(place / "requests.csv", runs)
         results = [
-            {"label": run.label}
-            | run.summary
-            | run.facts
-            | {"diagnosis": diagnose(run, selection and selection.timeline)}
+            {"label": run.label} | run.summary | run.facts | {"diagnosis": diagnose(run, excerpt and excerpt.timeline)}
             for run in runs
         ]
         best = max(results, key=lambda result: result["goodput_per_s"])
@@ -74,7 +71,7 @@ def write_report(
         context = made | {"inflight": _release(), "hardware": _hardware()} | dict(about)
         detailed = [result | {"engine": run.settings} for result, run in zip(results, runs, strict=True)]
         _write(place / "record.yaml", _yaml(context | {"results": detailed}))
-        _write(place / "report.html", _page(title, runs, detailed, context, selection))
+        _write(place / "report.html", _page(title, runs, detailed, context, excerpt))
 
     write_or_rescue(folder, write)
 
@@ -148,7 +145,7 @@ def _page(
     runs: Sequence[Run],
     results: Sequence[Mapping[str, Any]],
     about: Mapping[str, Any],
-    selection: Selection | None,
+    excerpt: Excerpt | None,
 ) -> str:
     from inflight.bench.reports import plots  # takes half a second
 
@@ -159,13 +156,13 @@ def _page(
     sections = []
     for run, result in zip(runs, results, strict=True):
         findings = list(result["diagnosis"])
-        if selection:
-            findings += [diagnose_request(each, selection.timeline) for each in selection.diagnosed]
-            bars = [(each, selection.timeline.spans(each)) for each in selection.drawn]
+        if excerpt:
+            findings += [diagnose_request(each, excerpt.timeline) for each in excerpt.diagnosed]
+            bars = [(each, excerpt.timeline.spans(each)) for each in excerpt.drawn]
         else:
             start, stride = min(each.arrival for each in run.outcomes), -(-len(run.outcomes) // BARS_SHOWN)
             bars = [(each, _client_spans(each, start)) for each in run.outcomes[::stride]]
-        plot = plots.svg(plots.requests, bars, selection.steps if selection else ())
+        plot = plots.svg(plots.requests, bars, excerpt.steps if excerpt else ())
         sections.append(
             {"run": run, "findings": findings, "table": latency_table(run), "plot": plot, "bars": len(bars)}
         )

@@ -11,7 +11,7 @@ from inflight.engine.cost.model import Profile
 from inflight.engine.cost.runner import CostRunner, VirtualClock
 from inflight.engine.loop import Loop
 from inflight.errors import RequestError
-from inflight.models.checkpoint import open_checkpoint
+from inflight.models.checkpoints.files import open_checkpoint
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.request import Request, Update
 from inflight.scheduler.settings import SchedulingSettings

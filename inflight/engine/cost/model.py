@@ -89,7 +89,7 @@ def computed_profile(name: str, model: ModelConfig, gpu: GpuSpec, efficiency: fl
     kv_bytes = 4 * model.layers * model.kv_heads * model.head_dim
     cache_tokens = int((0.9 * gpu.memory - 2 * model.parameters) / kv_bytes)
     if cache_tokens < AMPLE.block_size:
-        raise InflightError(f"The weights of {name} leave no memory for a KV cache: choose a larger card.")
+        raise InflightError(f"The weights of {name} leave no memory for a KV cache: choose a larger GPU.")
     costs = Costs(
         weights=2 * (layers + head) / bytes_per_s,
         token=2 * layers / flops,

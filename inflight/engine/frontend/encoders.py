@@ -13,7 +13,7 @@ from inflight.engine.frontend.choice import Choice
 from inflight.engine.frontend.frontend import Frontend, Prompt, RequestOptions, is_empty, listed
 from inflight.engine.outputs import Output
 from inflight.errors import RequestError
-from inflight.models.head import Head
+from inflight.models.checkpoints.head import Head
 from inflight.params import check_number
 
 Overflow = Literal["refuse", "truncate", "split"]  # what becomes of an input that is longer than the window

@@ -16,9 +16,9 @@ from inflight.engine.grammars.fork_server import Vocabulary
 from inflight.engine.grammars.rules import grammar_of
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError, RequestError
-from inflight.models.checkpoint import Checkpoint
+from inflight.models.checkpoints.files import Checkpoint
+from inflight.models.checkpoints.generation import read_sampling_defaults
 from inflight.models.config import load_config
-from inflight.models.generation import read_sampling_defaults
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import Limits, check_fits

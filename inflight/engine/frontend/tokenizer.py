@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from inflight.errors import InflightError, RequestError
-from inflight.models.checkpoint import VOCABULARY_FILES, Checkpoint
+from inflight.models.checkpoints.files import VOCABULARY_FILES, Checkpoint
 
 # Special tokens have no text in an answer, but for these, which set off tool calls and thinking.
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>")

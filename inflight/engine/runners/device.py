@@ -26,8 +26,10 @@ class Device:
 
     depth = 1
 
-    def __init__(self, where: torch.device, active: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
-        self.where, self._active = where, active
+    def __init__(
+        self, torch_device: torch.device, active: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> None:
+        self.torch_device, self._active = torch_device, active
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -56,8 +58,8 @@ class Cuda(Device):
 
     depth = 2
 
-    def __init__(self, where: torch.device) -> None:
-        super().__init__(where, lambda: torch.cuda.device(where))
+    def __init__(self, torch_device: torch.device) -> None:
+        super().__init__(torch_device, lambda: torch.cuda.device(torch_device))
         self._graph_pool: Any = None
         self._capture_stream: torch.cuda.Stream | None = None
 
@@ -67,7 +69,7 @@ class Cuda(Device):
         view = staged.numpy()
         for array, offset in zip(arrays, offsets, strict=False):
             view[offset : offset + array.nbytes] = array.ravel().view(np.uint8)
-        copied = staged.to(self.where, non_blocking=True)
+        copied = staged.to(self.torch_device, non_blocking=True)
         return [
             copied[offset : offset + array.nbytes].view(TORCH_TYPES[array.dtype.str[1:]]).view(array.shape)
             for array, offset in zip(arrays, offsets, strict=False)
@@ -114,5 +116,5 @@ class Cuda(Device):
 
 
 def open_device(kernels: Kernels[Any, Any, Any]) -> Device:
-    where = kernels.options.device
-    return Cuda(where) if where.type == "cuda" else Device(where, lambda: active(kernels))
+    torch_device = kernels.options.device
+    return Cuda(torch_device) if torch_device.type == "cuda" else Device(torch_device, lambda: active(kernels))

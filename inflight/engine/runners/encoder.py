@@ -30,7 +30,7 @@ class EncoderRunner:
         self._launched: tuple[Tensor, Action] | None = None
         self._sampled: tuple[Tensor, Action] | None = None
         with self.device.active():
-            if self.device.where.type == "cuda":
+            if self.device.torch_device.type == "cuda":
                 verify_kernels(model, limits.block_size)
             blocks = limits.max_num_tokens // limits.block_size + limits.max_batch_size
             self._cache = model.kernels.allocate(model.cache_shape(limits.block_size), blocks)

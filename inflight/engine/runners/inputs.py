@@ -58,11 +58,11 @@ def _pad(array: Array, size: int, filler: int) -> Array:
 class Inputs:
     """Each seat's context tokens and block table."""
 
-    def __init__(self, limits: Limits, where: torch.device) -> None:
+    def __init__(self, limits: Limits, device: torch.device) -> None:
         self._block_size = limits.block_size
         self._known: dict[int, Array] = {}
         self._tables = np.zeros((limits.max_batch_size, -(-limits.max_seq_len // limits.block_size)), np.int32)
-        self.block_tables = torch.zeros(self._tables.shape, dtype=torch.int32, device=where)
+        self.block_tables = torch.zeros(self._tables.shape, dtype=torch.int32, device=device)
 
     def update(self, step: Step) -> tuple[Array, Array]:
         """Take in a step's changes. Returns the places in the flat `block_tables` to write, and their blocks."""

@@ -65,7 +65,7 @@ class ModelRunner:
         block_size = scheduling.block_size or getattr(kernels, "block_size", 16)
         defaults = default_limits(gpu, self._free_memory(), self.model.config.max_positions, block_size)
         wanted = scheduling.limits(defaults)
-        if device.where.type == "cuda":
+        if device.torch_device.type == "cuda":
             verify_kernels(self.model, wanted.block_size)
         free = self._free_at_peak(device, wanted) if isinstance(device, Cuda) else self._free_memory()
         return fit_cache(
@@ -89,7 +89,7 @@ class ModelRunner:
         model, device = self.model, self.device
         tokens, seats, vocabulary = limits.max_num_tokens, limits.max_batch_size, model.config.vocab_size
         self._cache = model.kernels.allocate(model.cache_shape(limits.block_size), limits.blocks)
-        self._inputs = Inputs(limits, device.where)
+        self._inputs = Inputs(limits, device.torch_device)
         self._sampler = Sampler(device, model.logits, model.kernels.sample, seats, vocabulary)
         if not isinstance(device, Cuda):
             tokens, seats = min(tokens, CPU_WARMUP_TOKENS), min(seats, CPU_WARMUP_SEATS)

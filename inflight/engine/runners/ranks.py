@@ -15,14 +15,14 @@ from typing import Any
 
 import torch
 
-from inflight.engine.build import LoopSettings
 from inflight.engine.process.child import join_parent, spawn
 from inflight.engine.runners.interface import Masks
 from inflight.engine.runners.model import ModelRunner
+from inflight.engine.runners.settings import RunnerSettings
 from inflight.errors import InflightError
 from inflight.host import cpu_quota
 from inflight.kernels.backends import choose_device
-from inflight.kernels.group import Group
+from inflight.kernels.ranks import RankGroup
 from inflight.models.config import ModelConfig, load_config
 from inflight.models.decoder import Decoder
 from inflight.models.settings import ModelSettings
@@ -31,7 +31,9 @@ from inflight.scheduler.step import Step, StepResult
 
 
 class RankRunner(ModelRunner):
-    def __init__(self, model: Decoder, settings: LoopSettings, group: Group, on_end: list[Callable[[], None]]) -> None:
+    def __init__(
+        self, model: Decoder, settings: RunnerSettings, group: RankGroup, on_end: list[Callable[[], None]]
+    ) -> None:
         self._group = group
         on_end.append(self._leave_group)  # now, since a rank may die while the graphs are captured
         super().__init__(model, settings)
@@ -44,7 +46,7 @@ class RankRunner(ModelRunner):
     def _free_memory(self) -> int:
         """The same on all ranks, so that they choose the same limits. On a CPU they share one memory."""
         least = min(self._group.numbers(super()._free_memory()))
-        return least if self.device.where.type == "cuda" else least // self._group.size
+        return least if self.device.torch_device.type == "cuda" else least // self._group.size
 
 
 class Followers:
@@ -101,12 +103,12 @@ class Followers:
 class Ranks:
     """Implements `Runner`. Once it serves, the loss of a rank is told to `on_lost`, and fails every later step."""
 
-    def __init__(self, settings: LoopSettings, config: ModelConfig, on_lost: Callable[[str], None]) -> None:
+    def __init__(self, settings: RunnerSettings, config: ModelConfig, on_lost: Callable[[str], None]) -> None:
         size = settings.tp_size
         Shard.of(config, 0, size)  # a refusal should not wait for processes
         # Only rank 0 schedules, and the others may be unable to import a policy given as an object.
         each_rank = [
-            replace(settings, device=device, policy=LoopSettings.policy) for device in _devices(settings, size)
+            replace(settings, device=device, policy=RunnerSettings.policy) for device in _devices(settings, size)
         ]
         threads = max(1, int(min(torch.get_num_threads(), cpu_quota())) // size)
         self._followers = followers = Followers(size - 1)

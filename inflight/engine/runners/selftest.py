@@ -1,7 +1,7 @@
-"""A model's kernels against their twins, at the model's own shapes. On a GPU this runs at every start."""
+"""A model's kernels against the reference kernels, at the model's own shapes. On a GPU this runs at every start."""
 
 from inflight.errors import InflightError
-from inflight.kernels.twins import Twins
+from inflight.kernels.reference_checks import ReferenceChecks
 from inflight.models.decoder import Model
 
 FEW = 256  # the side of a matrix that no kernel is specialised on
@@ -9,18 +9,18 @@ FEW = 256  # the side of a matrix that no kernel is specialised on
 
 def kernel_errors(model: Model, block_size: int) -> dict[str, float]:
     """Each kernel's error, as a share of what its precision allows."""
-    twins, config = Twins(model.kernels), model.config
+    checks, config = ReferenceChecks(model.kernels), model.config
     gated, biased = config.family.gated, bool(config.biases)
-    norm = twins.make_norm(config.width, config.family.layer_norm)
+    norm = checks.make_norm(config.width, config.family.layer_norm)
     up = config.mlp_width * (1 + gated)
     errors = {
-        "norm": twins.product(FEW, config.width, norm=norm, biased=biased),
-        "activation": twins.product(up, FEW, activation=config.activation, gated=gated, biased=biased),
-        "linear": twins.product(FEW, config.mlp_width, biased=biased),
-        "sample": twins.sample(config.vocab_size),
+        "norm": checks.product(FEW, config.width, norm=norm, biased=biased),
+        "activation": checks.product(up, FEW, activation=config.activation, gated=gated, biased=biased),
+        "linear": checks.product(FEW, config.mlp_width, biased=biased),
+        "sample": checks.sample(config.vocab_size),
     }
     for window, attention in {layer.attention.window: layer.attention for layer in model.layers}.items():
-        errors["windowed attention" if window else "attention"] = twins.attention(
+        errors["windowed attention" if window else "attention"] = checks.attention(
             model.cache_shape(block_size), attention
         )
     return errors

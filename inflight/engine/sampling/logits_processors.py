@@ -48,7 +48,7 @@ class LogitsProcessors:
         self._requests: dict[int, Request] = {}
         self._biases: dict[int, tuple[Array, Array]] = {}
         self._penalties = np.zeros((seats, 3), np.float32)  # repetition, frequency, presence
-        self._counts = torch.empty((seats, vocabulary), dtype=torch.int32, device=device.where)
+        self._counts = torch.empty((seats, vocabulary), dtype=torch.int32, device=device.torch_device)
         (self._bits,) = device.upload(1 << np.arange(8, dtype=np.uint8))
         self.penalised = np.zeros(seats, bool)
         self.until = np.zeros(seats, np.int32)  # a seat's rows are processed before this position

@@ -66,7 +66,7 @@ class Sampler:
         self._seeds = np.zeros(seats, np.uint64)
         self._alternatives = np.zeros(seats, np.int32)  # -1 for no logprobs
         self._scoring_prompt: dict[int, Request] = {}
-        self.last_tokens = torch.zeros(seats, dtype=torch.int32, device=device.where)
+        self.last_tokens = torch.zeros(seats, dtype=torch.int32, device=device.torch_device)
 
     def start(self, start: Start) -> None:
         seat, request, params = start.seat, start.request, start.request.params

@@ -10,11 +10,9 @@ from torch import Tensor
 
 from inflight.errors import InflightError
 from inflight.kernels.batch import Batch
-from inflight.kernels.cpu import packing
-from inflight.kernels.cpu.arithmetic import choose_arithmetic
-from inflight.kernels.cpu.attention import plan_tiles
-from inflight.kernels.cpu.cache import MAX_HEAD_DIM, PanelCache, block_shape
-from inflight.kernels.cpu.jobs import (
+from inflight.kernels.cpu.attention.attend import plan_tiles
+from inflight.kernels.cpu.attention.cache import MAX_HEAD_DIM, PanelCache, block_shape
+from inflight.kernels.cpu.primitives.jobs import (
     Attending,
     Normalization,
     NormJob,
@@ -24,21 +22,23 @@ from inflight.kernels.cpu.jobs import (
     Writing,
     encode,
 )
-from inflight.kernels.cpu.lookup import look_up
-from inflight.kernels.cpu.memory import Arena, aligned
-from inflight.kernels.cpu.operands import padded
-from inflight.kernels.cpu.packing import PackedMatrix
-from inflight.kernels.cpu.panel import TEN_BITS
+from inflight.kernels.cpu.primitives.memory import Arena, aligned
+from inflight.kernels.cpu.primitives.threads import Team
+from inflight.kernels.cpu.primitives.tile import COLUMNS
+from inflight.kernels.cpu.products import packing
+from inflight.kernels.cpu.products.arithmetic import choose_arithmetic
+from inflight.kernels.cpu.products.lookup import look_up
+from inflight.kernels.cpu.products.operands import padded
+from inflight.kernels.cpu.products.packing import PackedMatrix
+from inflight.kernels.cpu.products.panel import TEN_BITS
 from inflight.kernels.cpu.program import Bytes, Job, Recording, as_bytes, assemble, run
 from inflight.kernels.cpu.sampling import sample_rows
-from inflight.kernels.cpu.threads import Team
-from inflight.kernels.cpu.tile import COLUMNS
 from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Linear, Norm
 
 NO_PAGING = as_bytes(b"")
 
 
-class Plan(NamedTuple):
+class CpuPlan(NamedTuple):
     shape: CacheShape
     paging: Bytes
     referred_to: object  # what must outlive the addresses in `paging`
@@ -79,7 +79,7 @@ class CpuKernels:
             raise InflightError(f"The cpu backend takes heads of up to {MAX_HEAD_DIM}: use --backend reference.")
         return PanelCache(shape, blocks, self._arithmetic.values)
 
-    def plan(self, batch: Batch, cache: PanelCache) -> Plan:
+    def plan(self, batch: Batch, cache: PanelCache) -> CpuPlan:
         shape = cache.shape
         cache.clear_new_blocks(batch.slots.numpy(), self._team)
         tiles, offsets = plan_tiles(batch, cache)
@@ -97,9 +97,11 @@ class CpuKernels:
             len(tiles),
             offsets.ctypes.data,
         )
-        return Plan(shape, as_bytes(encode(paging)), (batch, cache, tiles, offsets))
+        return CpuPlan(shape, as_bytes(encode(paging)), (batch, cache, tiles, offsets))
 
-    def replay(self, layers: Callable[[Tensor, Plan], tuple[Tensor, ...]], x: Tensor, plan: Plan) -> tuple[Tensor, ...]:
+    def replay(
+        self, layers: Callable[[Tensor, CpuPlan], tuple[Tensor, ...]], x: Tensor, plan: CpuPlan
+    ) -> tuple[Tensor, ...]:
         """`layers(x, plan)`, for a function that only calls these kernels. The results last until the next replay."""
         rows, replay = len(x), self._replay
         if replay is None or replay.layers != layers or len(replay.given) < rows:
@@ -140,12 +142,12 @@ class CpuKernels:
         self._do(residual, job)
         return result
 
-    def write_kv(self, qkv: Tensor, attention: Attention, plan: Plan) -> None:
+    def write_kv(self, qkv: Tensor, attention: Attention, plan: CpuPlan) -> None:
         rotary = 0 if attention.rotary is None else attention.rotary.data_ptr()
         norms = _norm_job(attention.query_norm), _norm_job(attention.key_norm)
         self._do(qkv, Writing(qkv.data_ptr(), attention.layer, rotary, *norms), plan.paging)
 
-    def attend(self, qkv: Tensor, attention: Attention, plan: Plan) -> Tensor:
+    def attend(self, qkv: Tensor, attention: Attention, plan: CpuPlan) -> Tensor:
         result = self._empty(qkv, plan.shape.heads * plan.shape.head_dim)
         scoring = attention.scale, attention.softcap, attention.window, attention.causal
         self._do(qkv, Attending(qkv.data_ptr(), attention.layer, *scoring, result.data_ptr()), plan.paging)

@@ -13,14 +13,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inflight.kernels.cpu.attention import attend_tiles
-from inflight.kernels.cpu.cache import write_tokens
-from inflight.kernels.cpu.jit import kernel
-from inflight.kernels.cpu.jobs import Attending, Normalization, Paging, Projection, Scratch, Writing, decode, encode
-from inflight.kernels.cpu.linear import multiply_rows
-from inflight.kernels.cpu.operands import normalize_rows, prepare_rows
-from inflight.kernels.cpu.pointers import at, on_stack, pointer, start_of
-from inflight.kernels.cpu.threads import Mailboxes, in_parallel
+from inflight.kernels.cpu.attention.attend import attend_tiles
+from inflight.kernels.cpu.attention.cache import write_tokens
+from inflight.kernels.cpu.primitives.jit import kernel
+from inflight.kernels.cpu.primitives.jobs import (
+    Attending,
+    Normalization,
+    Paging,
+    Projection,
+    Scratch,
+    Writing,
+    decode,
+    encode,
+)
+from inflight.kernels.cpu.primitives.pointers import at, on_stack, pointer, start_of
+from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel
+from inflight.kernels.cpu.products.linear import multiply_rows
+from inflight.kernels.cpu.products.operands import normalize_rows, prepare_rows
 
 Job = Projection | Normalization | Writing | Attending
 PROJECTING, NORMALIZING, WRITING, ATTENDING = range(4)

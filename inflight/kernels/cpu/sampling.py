@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from inflight.kernels.cpu.functions import LOG2_E, SMALLEST_POWER, exp2
-from inflight.kernels.cpu.jit import LANES, ceil_div, helper, inlined, kernel
-from inflight.kernels.cpu.pointers import Pointer, at, on_stack, pointer, start_of
-from inflight.kernels.cpu.rows import load_until, row_max, store_until
-from inflight.kernels.cpu.simd import if_at_least, largest, maximum, splat, total
-from inflight.kernels.cpu.threads import Mailboxes, in_parallel, share
+from inflight.kernels.cpu.primitives.functions import LOG2_E, SMALLEST_POWER, exp2
+from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined, kernel
+from inflight.kernels.cpu.primitives.pointers import Pointer, at, on_stack, pointer, start_of
+from inflight.kernels.cpu.primitives.rows import load_until, row_max, store_until
+from inflight.kernels.cpu.primitives.simd import if_at_least, largest, maximum, splat, total
+from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel, share
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-from inflight.kernels.gpu.card import Card, Grid
+from inflight.kernels.gpu.device import Gpu, Grid
 
-# By compute capability: multiprocessors of a usual card, and the KiB of shared memory that a program may have.
-CARDS = {80: (108, 163), 86: (84, 99), 89: (142, 99), 90: (132, 227), 100: (148, 227), 120: (170, 99)}
+# By compute capability: multiprocessors of a usual GPU, and the KiB of shared memory that a program may have.
+GPUS = {80: (108, 163), 86: (84, 99), 89: (142, 99), 90: (132, 227), 100: (148, 227), 120: (170, 99)}
 
 
 class Usage(NamedTuple):
@@ -26,7 +26,7 @@ class Usage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AbsentCard(Card):
+class AbsentGpu(Gpu):
     compiled: dict[str, tuple[str, Any]] = field(default_factory=dict)  # a name and the kernel, by its hash
 
     def launch(self, kernel: Any, grid: Grid, *arguments: Any, **constants: Any) -> None:
@@ -52,10 +52,10 @@ class _Driver:
 
 
 @contextmanager
-def absent_card(capability: int) -> Iterator[AbsentCard]:
+def absent_gpu(capability: int) -> Iterator[AbsentGpu]:
     triton.runtime.driver.set_active(_Driver(capability))
     try:
-        yield AbsentCard(capability, CARDS[capability][0])
+        yield AbsentGpu(capability, GPUS[capability][0])
     finally:
         triton.runtime.driver.set_active(None)
 

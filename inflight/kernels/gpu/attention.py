@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inflight.kernels.gpu.cache import Cache
-from inflight.kernels.gpu.card import REGISTERS, Card
-from inflight.kernels.gpu.plan import Split, Work
+from inflight.kernels.gpu.cache import GpuCache
+from inflight.kernels.gpu.device import REGISTERS, Gpu
+from inflight.kernels.gpu.plan import Launch, Split
 from inflight.kernels.interface import Attention, CacheShape
 
 UNBOUNDED = 1 << 30
@@ -35,7 +35,7 @@ def attention_kernel(
     out: tl.tensor,  # [tokens, KV_HEADS * GROUP, DIM]
     positions: tl.tensor,  # [tokens]
     tables: tl.tensor,  # [seats, table_width]
-    items: tl.tensor,  # these three are of a Work
+    items: tl.tensor,  # these three are of a Launch
     tokens: tl.tensor,
     count: tl.tensor,
     starts: tl.tensor,  # and these of a Split
@@ -154,15 +154,15 @@ def padded_dim(shape: CacheShape) -> int:
 
 
 def attend(
-    card: Card,
+    gpu: Gpu,
     tensors: tuple[Tensor, Tensor, Tensor, Tensor],  # qkv, out, positions, block tables
     attention: Attention,
-    cache: Cache,
-    work: Work,
+    cache: GpuCache,
+    work: Launch,
     split: Split,
 ) -> None:
     (qkv, out, positions, tables), shape, tile = tensors, cache.shape, work.tile
-    card.launch(
+    gpu.launch(
         attention_kernel,
         (shape.kv_heads, min(work.programs, 65535)),
         qkv,
@@ -194,7 +194,7 @@ def attend(
     )
 
 
-def merge(card: Card, out: Tensor, shape: CacheShape, split: Split) -> None:
+def merge(gpu: Gpu, out: Tensor, shape: CacheShape, split: Split) -> None:
     grid = len(split.starts) - 1, triton.cdiv(shape.heads, MERGED_HEADS)
     sizes = shape.heads, shape.head_dim, MERGED_HEADS, padded_dim(shape)
-    card.launch(merge_kernel, grid, out, *split, *sizes, maxnreg=REGISTERS)
+    gpu.launch(merge_kernel, grid, out, *split, *sizes, maxnreg=REGISTERS)

@@ -7,13 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from inflight.kernels.batch import Batch
-from inflight.kernels.gpu.card import Card
+from inflight.kernels.gpu.device import Gpu
 from inflight.kernels.gpu.fp8 import saturate
 from inflight.kernels.interface import Attention, CacheShape
 
 
 @dataclass(frozen=True)
-class Cache:
+class GpuCache:
     shape: CacheShape
     keys: list[Tensor]  # for each layer [blocks, block_size, kv_heads, head_dim]; FP8 ones have a scale of 1
     values: list[Tensor]  # like keys
@@ -78,11 +78,11 @@ def _weights(
     return tl.where(is_query, tl.load(queries + columns, inside, 0.0), tl.load(keys + columns, inside, 0.0))
 
 
-def write_kv(card: Card, qkv: Tensor, attention: Attention, batch: Batch, cache: Cache) -> None:
+def write_kv(gpu: Gpu, qkv: Tensor, attention: Attention, batch: Batch, cache: GpuCache) -> None:
     shape, query_norm, key_norm = cache.shape, attention.query_norm, attention.key_norm
     columns = triton.next_power_of_2(shape.head_dim // 2)
-    rows = card.elements // (2 * columns)
-    card.launch(
+    rows = gpu.elements // (2 * columns)
+    gpu.launch(
         write_kv_kernel,
         (triton.cdiv(qkv.numel() // shape.head_dim, rows),),
         qkv,

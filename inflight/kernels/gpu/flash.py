@@ -8,9 +8,9 @@ from torch import Tensor
 
 from inflight.errors import InflightError
 from inflight.kernels.batch import Batch
-from inflight.kernels.gpu.backend import Plan, TritonKernels
-from inflight.kernels.gpu.cache import Cache
-from inflight.kernels.gpu.card import Card
+from inflight.kernels.gpu.backend import TritonKernels, TritonPlan
+from inflight.kernels.gpu.cache import GpuCache
+from inflight.kernels.gpu.device import Gpu
 from inflight.kernels.interface import Attention, CacheShape, KernelOptions
 from inflight.kernels.reference import split_heads
 
@@ -20,15 +20,15 @@ VERSION_2_BLOCK = 256
 class FlashKernels(TritonKernels):
     ignores_nan = False  # version 3 may read a block's unwritten values and multiply them by 0
 
-    def __init__(self, options: KernelOptions, card: Card | None = None) -> None:
-        super().__init__(options, card)
+    def __init__(self, options: KernelOptions, gpu: Gpu | None = None) -> None:
+        super().__init__(options, gpu)
         if options.dtype == torch.float32 or options.kv_cache_dtype == "fp8" or options.batch_invariant:
             raise InflightError("flash-attn has no float32, fp8 cache or --batch-invariant: use --backend triton.")
-        self._version, self._attend = _find_library(self.card.capability)
+        self._version, self._attend = _find_library(self.gpu.capability)
         if self._version == 2:
             self.block_size = VERSION_2_BLOCK
 
-    def allocate(self, shape: CacheShape, blocks: int) -> Cache:
+    def allocate(self, shape: CacheShape, blocks: int) -> GpuCache:
         if self._version == 2 and shape.block_size % VERSION_2_BLOCK:
             raise InflightError(f"flash-attn 2 needs a --block-size that is a multiple of {VERSION_2_BLOCK}.")
         if shape.head_dim % 8 or shape.head_dim > 256:
@@ -38,15 +38,15 @@ class FlashKernels(TritonKernels):
             stored.zero_()
         return cache
 
-    def plan(self, batch: Batch, cache: Cache) -> Plan:
+    def plan(self, batch: Batch, cache: GpuCache) -> TritonPlan:
         tables = batch.block_tables.index_select(0, batch.seats)
         if self._version == 3:
-            return Plan(batch, cache, {"page_table": tables, "cache_seqlens": batch.lengths})
+            return TritonPlan(batch, cache, {"page_table": tables, "cache_seqlens": batch.lengths})
         key_starts = torch.nn.functional.pad(batch.lengths, (1, 0)).cumsum(0, dtype=torch.int32)
         longest = tables.shape[1] * cache.shape.block_size
-        return Plan(batch, cache, {"block_table": tables, "cu_seqlens_k": key_starts, "max_seqlen_k": longest})
+        return TritonPlan(batch, cache, {"block_table": tables, "cu_seqlens_k": key_starts, "max_seqlen_k": longest})
 
-    def attend(self, qkv: Tensor, attention: Attention, plan: Plan) -> Tensor:
+    def attend(self, qkv: Tensor, attention: Attention, plan: TritonPlan) -> Tensor:
         batch, cache, paging = plan
         return self._attend(
             split_heads(qkv, cache.shape)[0],

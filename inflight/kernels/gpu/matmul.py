@@ -1,4 +1,4 @@
-"""Matrix products: cuBLAS's where they will do, and our own where a row's bits must not depend on the batch."""
+"""GpuMatrix products: cuBLAS's where they will do, and our own where a row's bits must not depend on the batch."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from inflight.kernels.gpu.card import REGISTERS, Card, Interpreter
-from inflight.kernels.gpu.rows import Rows
+from inflight.kernels.gpu.device import REGISTERS, Gpu, Interpreter
+from inflight.kernels.gpu.rows import ScaledRows
 from inflight.kernels.interface import Activation, KernelOptions
 
 
 @dataclass(frozen=True)
-class Matrix:
+class GpuMatrix:
     weight: Tensor  # [outputs, inputs]
     scales: Tensor | None  # [1, outputs], float32, if the weight is FP8
     bias: Tensor | None
@@ -54,19 +54,19 @@ def matmul_kernel(
     tl.store(out + rows * outputs + columns, total, (rows < tokens) & (columns < outputs))
 
 
-def multiply(card: Card, options: KernelOptions, x: Rows, matrix: Matrix) -> Tensor:
+def multiply(gpu: Gpu, options: KernelOptions, x: ScaledRows, matrix: GpuMatrix) -> Tensor:
     """[tokens, inputs] -> [tokens, outputs], with the bias."""
     weight, bias, dtype = matrix.weight, matrix.bias, options.dtype
     if not options.batch_invariant:
         if x.scales is None or matrix.scales is None:
             return functional.linear(x.values, weight, bias)
-        # With a scale for each row, bfloat16 is the one result type that torch gives on every card.
-        if dtype == torch.bfloat16 and not isinstance(card, Interpreter):
+        # With a scale for each row, bfloat16 is the one result type that torch gives on every GPU.
+        if dtype == torch.bfloat16 and not isinstance(gpu, Interpreter):
             return torch._scaled_mm(x.values, weight.T, x.scales, matrix.scales, bias, None, dtype, use_fast_accum=True)
     tokens, (outputs, inputs) = len(x.values), weight.shape
     out = weight.new_empty((tokens, outputs), dtype=dtype)
     rows, columns, depth = (32, 64, 16) if weight.itemsize == 4 else (128, 64, 128 // weight.itemsize)
     grid = triton.cdiv(tokens, rows), triton.cdiv(outputs, columns)
     sizes = tokens, outputs, inputs, rows, columns, depth
-    card.launch(matmul_kernel, grid, *x, weight, matrix.scales, bias, out, *sizes, maxnreg=REGISTERS)
+    gpu.launch(matmul_kernel, grid, *x, weight, matrix.scales, bias, out, *sizes, maxnreg=REGISTERS)
     return out

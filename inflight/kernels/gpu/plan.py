@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from inflight.kernels.batch import Batch
-from inflight.kernels.gpu.card import Card, Tile
+from inflight.kernels.gpu.device import Gpu, TileShape
 from inflight.kernels.interface import CacheShape
 
 SHORT = 8  # an entry of this many tokens or fewer, such as one with drafts, counts as generation
@@ -30,10 +30,10 @@ SHARED_PIECE, MOST_SHARED_PIECES = 512, 4
 FINAL = -1  # as an item's `offset`: it is its tokens' only item, so its result needs no merge
 
 
-class Work(NamedTuple):
+class Launch(NamedTuple):
     """One launch of the attention kernel."""
 
-    tile: Tile
+    tile: TileShape
     # [items, 6]: seat, begin, end, piece, pieces, offset. The item covers its `piece` of the positions from `begin` to
     # `end`, and its result is each of its tokens' partial result number `offset + piece`.
     items: Tensor
@@ -50,26 +50,26 @@ class Split(NamedTuple):
     weights: Tensor  # [partials, heads], log2 of the softmax's denominator
 
 
-def usual_tiles(card: Card, shape: CacheShape, dtype: torch.dtype) -> tuple[Tile, Tile]:
+def usual_tiles(gpu: Gpu, shape: CacheShape, dtype: torch.dtype) -> tuple[TileShape, TileShape]:
     """The wide tile and the narrow one. `inflight check --compile` shows that they fit, with no register spilled."""
     least = max(16, 1 << (shape.heads // shape.kv_heads - 1).bit_length())
     large_heads = shape.head_dim > 128
     if dtype == torch.float32:  # no tensor cores
-        return (Tile(least, 16 if large_heads else 32, 8, 2),) * 2
+        return (TileShape(least, 16 if large_heads else 32, 8, 2),) * 2
     if large_heads:
-        return Tile(max(least, 64), 32, 8, 3), Tile(least, 32, 4, 5)
-    return Tile(max(least, 128), 64 if card.capability == 90 else 32, 8, 5), Tile(least, 64, 4, 5)
+        return TileShape(max(least, 64), 32, 8, 3), TileShape(least, 32, 4, 5)
+    return TileShape(max(least, 128), 64 if gpu.capability == 90 else 32, 8, 5), TileShape(least, 64, 4, 5)
 
 
-class Planner:
-    def __init__(self, card: Card, batch: Batch, shape: CacheShape, dtype: torch.dtype) -> None:
-        self.card, self.batch, self.shape = card, batch, shape
-        self.wide, self.narrow = card.tiles or usual_tiles(card, shape, dtype)
+class AttentionPlanner:
+    def __init__(self, gpu: Gpu, batch: Batch, shape: CacheShape, dtype: torch.dtype) -> None:
+        self.gpu, self.batch, self.shape = gpu, batch, shape
+        self.wide, self.narrow = gpu.tiles or usual_tiles(gpu, shape, dtype)
         self.wide_tokens = self.wide.rows // (shape.heads // shape.kv_heads)
         self.ends = batch.query_starts[1:]
         self.counts = self.ends - batch.query_starts[:-1]
 
-    def plan(self, batch_invariant: bool) -> tuple[list[Work], Split]:
+    def plan(self, batch_invariant: bool) -> tuple[list[Launch], Split]:
         tokens, sequences = len(self.batch.positions), len(self.counts)
         if batch_invariant:  # one tile shape and no pieces, so a token's sums have one order
             return [self._contexts(self.counts, sequences)], self._split(self.counts[:1], 1)
@@ -81,7 +81,7 @@ class Planner:
             work.append(self._contexts(self.counts.masked_fill(short, 0), 16))
         return work, split
 
-    def _contexts(self, counts: Tensor, spare_programs: int) -> Work:
+    def _contexts(self, counts: Tensor, spare_programs: int) -> Launch:
         batch, size = self.batch, self.wide_tokens
         full = len(batch.positions) // size
         pieces = (counts + (size - 1)) // size
@@ -92,9 +92,9 @@ class Planner:
         tokens.masked_fill_(tokens >= self.ends[sequence, None], -1)
         zero = torch.zeros_like(piece)
         items = batch.seats[sequence], zero, batch.lengths[sequence], zero, zero + 1, zero + FINAL
-        return Work(self.wide, torch.stack(items, 1), tokens, count, full + min(len(counts), spare_programs))
+        return Launch(self.wide, torch.stack(items, 1), tokens, count, full + min(len(counts), spare_programs))
 
-    def _generation(self, short: Tensor, rows: int) -> tuple[list[Work], Split]:
+    def _generation(self, short: Tensor, rows: int) -> tuple[list[Launch], Split]:
         batch, row = self.batch, self._range(rows)
         sequence = torch.searchsorted(self.ends, row, right=True, out_int32=True).clamp_(max=len(short) - 1)
         seats = batch.seats[sequence]
@@ -102,11 +102,11 @@ class Planner:
         work = []
         shared = shared_pieces = torch.zeros_like(row)
         longest = batch.block_tables.shape[1] * self.shape.block_size
-        if self.card.shares_prefixes and rows >= SHARING_TOKENS and longest > SHARED_STEP:
+        if self.gpu.shares_prefixes and rows >= SHARING_TOKENS and longest > SHARED_STEP:
             shared, shared_pieces, sharing = self._shared(seats, seen)
             work.append(sharing)
         # Each token gets its share of `target` pieces, by the positions that it has left to read.
-        target = -(-self.card.processors * PROGRAMS_PER_PROCESSOR // self.shape.kv_heads)
+        target = -(-self.gpu.processors * PROGRAMS_PER_PROCESSOR // self.shape.kv_heads)
         own = seen - shared
         fair = (own * target // own.sum().clamp_(min=1)).int()
         pieces = torch.minimum(fair, own // SHORTEST_PIECE).clamp_(min=1) * (own > 0)
@@ -115,10 +115,10 @@ class Planner:
         offsets = shared_pieces.masked_fill(partials == 1, FINAL)
         items = torch.stack((seats, shared, batch.lengths[sequence], row, pieces, offsets), 1)[token]
         items[:, 3] = piece
-        work.append(Work(self.narrow, items, token[:, None], count, rows + target))
+        work.append(Launch(self.narrow, items, token[:, None], count, rows + target))
         return work, self._split(partials, rows + target + (len(work) > 1) * rows * MOST_SHARED_PIECES)
 
-    def _shared(self, seats: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Work]:
+    def _shared(self, seats: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Launch]:
         """For each token, the positions that it reads together with others, and in how many pieces; and that work.
 
         Two sequences have the same block at some position only if they are alike up to there, so one block in
@@ -143,9 +143,9 @@ class Planner:
         zero = torch.zeros_like(piece)
         items = torch.stack((seats[order[tile]], zero, common[tile], piece, pieces[tile], zero), 1)
         tokens = torch.where(present, order[members], -1).int()[tile]
-        programs = min(len(tile), -(-self.card.processors // self.shape.kv_heads))
+        programs = min(len(tile), -(-self.gpu.processors // self.shape.kv_heads))
         leaders = torch.empty_like(leader).scatter_(0, order, leader)
-        return common[leaders], pieces[leaders], Work(self.wide, items, tokens, count, programs)
+        return common[leaders], pieces[leaders], Launch(self.wide, items, tokens, count, programs)
 
     def _spread(self, pieces: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
         """One item for each piece: whose it is, which of its pieces, and how many of the `most` are real."""

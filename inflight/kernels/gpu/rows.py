@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inflight.kernels.gpu.card import Card
+from inflight.kernels.gpu.device import Gpu
 from inflight.kernels.gpu.fp8 import FP8, LARGEST, saturate
 from inflight.kernels.interface import Activation, Norm
 
 
-class Rows(NamedTuple):
+class ScaledRows(NamedTuple):
     values: Tensor  # [tokens, width]
     scales: Tensor | None  # [tokens, 1], float32, if the values are FP8
 
@@ -54,19 +54,19 @@ def norm_kernel(
     tl.store(out + places, values, inside)
 
 
-def norm_rows(card: Card, x: Tensor, delta: Tensor | None, norm: Norm | None, quantize: bool) -> Rows:
+def norm_rows(gpu: Gpu, x: Tensor, delta: Tensor | None, norm: Norm | None, quantize: bool) -> ScaledRows:
     tokens, width = x.shape
     out = torch.empty_like(x, dtype=FP8 if quantize else x.dtype)
     scales = x.new_empty((tokens, 1), dtype=torch.float32) if quantize else None
     weight, bias, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     columns = triton.next_power_of_2(width)
-    rows = max(card.elements // columns, 1)
+    rows = max(gpu.elements // columns, 1)
     warps = min(max(columns // 1024, 4), 16)
     grid = (triton.cdiv(tokens, rows),)
-    card.launch(
+    gpu.launch(
         norm_kernel, grid, x, delta, weight, bias, out, scales, tokens, eps, width, rows, columns, num_warps=warps
     )
-    return Rows(out, scales)
+    return ScaledRows(out, scales)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -97,11 +97,11 @@ def activation_kernel(
     tl.store(out + rows * WIDTH + columns, values, inside)
 
 
-def activate(card: Card, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+def activate(gpu: Gpu, x: Tensor, kind: Activation, gated: bool) -> Tensor:
     tokens, width = x.shape[0], x.shape[1] // (1 + gated)
     out = x.new_empty((tokens, width))
-    columns = min(triton.next_power_of_2(width), card.elements)
-    rows = card.elements // columns
+    columns = min(triton.next_power_of_2(width), gpu.elements)
+    rows = gpu.elements // columns
     grid = triton.cdiv(tokens, rows), triton.cdiv(width, columns)
-    card.launch(activation_kernel, grid, x, out, tokens, width, gated, kind, rows, columns, num_warps=8)
+    gpu.launch(activation_kernel, grid, x, out, tokens, width, gated, kind, rows, columns, num_warps=8)
     return out

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inflight.kernels.gpu.card import Card
+from inflight.kernels.gpu.device import Gpu
 from inflight.kernels.interface import Draw
 
 ONE = tl.constexpr(0x3F800000)  # the bits of 1.0, the largest weight
@@ -123,11 +123,11 @@ def sample_kernel(
     tl.store(out + row, token)
 
 
-def sample(card: Card, logits: Tensor, draw: Draw) -> Tensor:
+def sample(gpu: Gpu, logits: Tensor, draw: Draw) -> Tensor:
     rows, size = logits.shape
     out = logits.new_empty(rows, dtype=torch.int32)
     chunk = min(triton.next_power_of_2(size), 8192)
     chunks = triton.next_power_of_2(triton.cdiv(size, chunk))
     shaping = draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.uniform
-    card.launch(sample_kernel, (rows,), logits, *shaping, out, size, chunk, chunks, min(chunk, 2048), num_warps=16)
+    gpu.launch(sample_kernel, (rows,), logits, *shaping, out, size, chunk, chunks, min(chunk, 2048), num_warps=16)
     return out

@@ -7,7 +7,7 @@ from inflight.bench.load.plan import plan_loads
 from inflight.bench.load.prompts import WORDS, Prompts
 from inflight.bench.load.settings import LoadSettings
 from inflight.bench.workloads.rows import WorkloadRow
-from inflight.models.checkpoint import open_checkpoint
+from inflight.models.checkpoints.files import open_checkpoint
 from tests.support import MODEL
 
 

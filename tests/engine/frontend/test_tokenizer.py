@@ -11,7 +11,7 @@ from transformers.models.auto import tokenization_auto
 from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.frontend.tokenizer import Tokenizer
 from inflight.engine.settings import EngineSettings
-from inflight.models.checkpoint import open_checkpoint
+from inflight.models.checkpoints.files import open_checkpoint
 from tests.server.models import save_sentencepiece_model
 from tests.support import MODEL, TINY
 

@@ -25,7 +25,7 @@ from inflight.engine.runners.selftest import verify_kernels
 from inflight.errors import InflightError
 from inflight.kernels.gpu import plan
 from inflight.kernels.gpu.backend import TritonKernels
-from inflight.kernels.gpu.card import Tile
+from inflight.kernels.gpu.device import TileShape
 from inflight.kernels.interface import KernelOptions
 from inflight.kernels.reference import ReferenceKernels
 from inflight.models.config import load_config
@@ -34,7 +34,7 @@ from inflight.models.settings import ModelSettings
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import SchedulingSettings
-from tests.engine.stand_ins import Border, Freezing, Lagging, RecordedCard, Remote, RemoteCard
+from tests.engine.stand_ins import Border, Freezing, Lagging, RecordedGpu, Remote, RemoteGpu
 
 PARAMS = [
     SamplingParams(temperature=0),
@@ -123,9 +123,9 @@ def test_buckets_padding_and_overlap_change_no_token(tiny_model, monkeypatch, ch
 
 
 def frozen_runner(folder, settings):
-    card = RecordedCard(90, 4, 1 << 16, tiles=(Tile(128, 128, 8, 5), Tile(16, 128, 4, 5)))
+    gpu = RecordedGpu(90, 4, 1 << 16, tiles=(TileShape(128, 128, 8, 5), TileShape(16, 128, 4, 5)))
     model = model_of(folder, "triton")
-    return ModelRunner(replace(model, kernels=TritonKernels(model.kernels.options, card)), settings, Freezing(card))
+    return ModelRunner(replace(model, kernels=TritonKernels(model.kernels.options, gpu)), settings, Freezing(gpu))
 
 
 def test_drafts_are_verified_by_triton_kernels_in_frozen_graphs(tiny_model, monkeypatch):
@@ -152,7 +152,7 @@ def test_triton_kernels_in_frozen_graphs_give_the_references_tokens(tiny_model, 
 
 def remote_runner(monkeypatch, folder, **options):
     monkeypatch.setattr(graphs, "BUCKETS", (1, 16, 48))
-    kernels = TritonKernels(KernelOptions(device=META, dtype=torch.bfloat16, **options), RemoteCard(90, 132))
+    kernels = TritonKernels(KernelOptions(device=META, dtype=torch.bfloat16, **options), RemoteGpu(90, 132))
     model = meta_model(replace(load_config(ModelSettings(model=folder)), mlp_width=128), kernels)
     settings = SchedulingSettings(max_num_tokens=400, max_batch_size=33, kv_cache_tokens=1 << 14)
     return ModelRunner(model, settings, Remote()), settings
@@ -175,10 +175,10 @@ def test_no_step_waits_for_the_device_or_mixes_devices(tiny_model, monkeypatch, 
     assert border.copies == stats.steps
 
 
-def specialisations(card):
+def specialisations(gpu):
     """The keys by which Triton would look its binaries up."""
     backend, binders, keys = make_backend(GPUTarget("cuda", 90, 32)), {}, set()
-    for kernel, arguments, constants in card.launches:
+    for kernel, arguments, constants in gpu.launches:
         if kernel not in binders:
             compiled = triton.JITFunction(kernel.fn, **kernel.kwargs)
             binders[kernel] = create_function_from_signature(compiled.signature, compiled.params, backend)
@@ -189,12 +189,12 @@ def specialisations(card):
 def test_a_varied_load_needs_no_kernel_that_the_start_did_not_compile(tiny_model, monkeypatch):
     monkeypatch.setattr("inflight.engine.sampling.sampler.SLICE_ROWS", 15)
     runner, settings = remote_runner(monkeypatch, tiny_model)
-    card = runner.model.kernels.card
-    at_start = specialisations(card)
+    gpu = runner.model.kernels.gpu
+    at_start = specialisations(gpu)
     runner._graphs = None  # so that every size of step reaches the kernels
     serve(runner, settings, requests(40, 70, (1, 7), params=PARAMS[:3]), each_step=17)
     serve(runner, replace(settings, speculate="ngram"), requests(5, 600, (5, 6), params=PARAMS[:1]))
-    assert specialisations(card) == at_start
+    assert specialisations(gpu) == at_start
     assert len(at_start) == 8
 
 
@@ -229,12 +229,12 @@ def test_the_hosts_work_is_small_for_each_sequence_and_does_not_grow_with_length
     assert short[0] < 40 * 256 and wide[0] < 35 * 2048
 
 
-def test_a_kernel_that_differs_from_its_twin_stops_a_start_on_a_gpu(tiny_model, monkeypatch):
+def test_a_kernel_that_differs_from_its_reference_stops_a_start_on_a_gpu(tiny_model, monkeypatch):
     model = model_of(tiny_model)
     verify_kernels(model, 16)
     model.kernels.attend = lambda *arguments: ReferenceKernels.attend(model.kernels, *arguments) * 1.01
     device = Lagging()
-    device.where = torch.device("cuda")
+    device.torch_device = torch.device("cuda")
     with pytest.raises(InflightError, match=r"wrong results on this device: attention\."):
         ModelRunner(model, SchedulingSettings(), device)
 

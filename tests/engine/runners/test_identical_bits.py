@@ -9,7 +9,7 @@ from inflight.engine.build import LoopSettings
 from inflight.engine.frontend.tokenizer import Tokenizer
 from inflight.engine.loop import Loop
 from inflight.engine.runners.model import ModelRunner
-from inflight.models.checkpoint import open_checkpoint
+from inflight.models.checkpoints.files import open_checkpoint
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import SchedulingSettings
 from tests.scheduler.harness import drain

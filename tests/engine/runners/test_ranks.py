@@ -12,11 +12,11 @@ import torch
 
 from inflight import LLM, SamplingParams
 from inflight.errors import InflightError
-from inflight.kernels.group import Group
+from inflight.kernels.ranks import RankGroup
 from inflight.models.config import load_config
 from inflight.models.settings import ModelSettings
 from inflight.models.shards import load_shard
-from tests.models.test_checkpoints import UP, change_tensors
+from tests.models.checkpoints.test_checkpoints import UP, change_tensors
 from tests.models.test_families import FAMILIES, VARIANTS
 from tests.server.support import COMPLETIONS, ENDLESS, Server, events_of
 from tests.support import MODEL, make_batch, save_tiny_model
@@ -99,7 +99,7 @@ def test_graphs_are_gone_before_the_group_is_aborted(tiny_model, monkeypatch, en
         if threading.current_thread() is caller:
             alive_at_abort.append(graphs() is not None)
 
-    monkeypatch.setattr(Group, "abort", abort)
+    monkeypatch.setattr(RankGroup, "abort", abort)
     if ending == "a failed step":
         with pytest.raises(InflightError):
             llm.generate([[5, 6]])

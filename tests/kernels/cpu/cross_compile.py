@@ -7,7 +7,7 @@ import numba
 import numpy as np
 from llvmlite import binding
 
-from inflight.kernels.cpu import jit
+from inflight.kernels.cpu.primitives import jit
 
 triple, name, features = sys.argv[1:]
 # The kernels are laid out for the target, and LLVM's code for them is taken before it is made into the host's.

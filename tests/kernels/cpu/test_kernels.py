@@ -1,4 +1,4 @@
-"""The CPU kernels against their twins, in each arithmetic."""
+"""The CPU kernels against the reference kernels, in each arithmetic."""
 
 import gc
 import threading
@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from inflight.kernels.backends import choose_kernels
-from inflight.kernels.cpu.backend import NO_PAGING, Plan
+from inflight.kernels.cpu.backend import NO_PAGING, CpuPlan
 from inflight.kernels.interface import Attention, CacheShape, Draw, Linear
-from inflight.kernels.scenes import Span
-from inflight.kernels.twins import Twins
+from inflight.kernels.reference_checks import ReferenceChecks
+from inflight.kernels.synthetic import Span
 
 MODES = {
     "float32": {"dtype": "float32"},
@@ -26,21 +26,21 @@ def make_kernels(mode="default"):
 
 
 @pytest.fixture(scope="module", params=MODES)
-def twins(request):
-    return Twins(make_kernels(request.param))
+def checks(request):
+    return ReferenceChecks(make_kernels(request.param))
 
 
 @pytest.mark.parametrize("tokens", [1, 6, 19])
 @pytest.mark.parametrize(("outputs", "inputs"), [(64, 64), (202, 77), (330, 1536)])
-def test_products_match(twins, tokens, outputs, inputs):
-    assert twins.product(outputs, inputs, tokens=tokens) <= 1
-    assert twins.product(outputs, inputs, biased=True, norm=twins.make_norm(inputs, True), tokens=tokens) <= 1
+def test_products_match(checks, tokens, outputs, inputs):
+    assert checks.product(outputs, inputs, tokens=tokens) <= 1
+    assert checks.product(outputs, inputs, biased=True, norm=checks.make_norm(inputs, True), tokens=tokens) <= 1
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 @pytest.mark.parametrize("gated", [False, True])
-def test_activations_match(twins, activation, gated):
-    assert twins.product(600, 96, activation=activation, gated=gated, norm=twins.make_norm(96, False)) <= 1
+def test_activations_match(checks, activation, gated):
+    assert checks.product(600, 96, activation=activation, gated=gated, norm=checks.make_norm(96, False)) <= 1
 
 
 @pytest.mark.parametrize(
@@ -53,19 +53,19 @@ def test_activations_match(twins, activation, gated):
         (4, 4, 32, 16, {"causal": False}),
     ],
 )
-def test_attention_matches(twins, heads, kv_heads, head_dim, block_size, options):
+def test_attention_matches(checks, heads, kv_heads, head_dim, block_size, options):
     shape = CacheShape(layers=1, heads=heads, kv_heads=kv_heads, head_dim=head_dim, block_size=block_size)
-    norm = twins.make_norm(head_dim, False)
+    norm = checks.make_norm(head_dim, False)
     attention = Attention(
         layer=0, scale=head_dim**-0.5, rotary=torch.empty(0), query_norm=norm, key_norm=norm, **options
     )
     spans = Span(300, 1), Span(270, 1, 256), Span(29, 4), Span(0, 1), Span(127, 2), Span(0, 50), Span(100, 129)
-    assert twins.attention(shape, attention, spans) <= 1
+    assert checks.attention(shape, attention, spans) <= 1
 
 
 @pytest.mark.parametrize("vocabulary", [7, 1000, 49152])
 def test_sampling_matches(vocabulary):
-    assert Twins(make_kernels()).sample(vocabulary) == 0
+    assert ReferenceChecks(make_kernels()).sample(vocabulary) == 0
 
 
 @pytest.mark.parametrize("top_k", [5, 3000])
@@ -79,47 +79,47 @@ def test_a_draw_stays_within_the_vocabulary_and_off_banned_tokens(top_k):
         assert 0 <= first < 3000 and 0 <= second < 3000 and rest == [1234, 1234]
 
 
-def test_a_table_gives_back_its_rows(twins):
-    table, ids = twins.random(150, 77), torch.tensor([0, 149, 17, 33, 50, 64, 17], dtype=torch.int32)
-    rows = twins.kernels.embed(ids, twins.kernels.pack(Linear(table, vocabulary=True)))
-    torch.testing.assert_close(rows, table[ids], rtol=0, atol=0.04 if twins.options.quantization else 0.02)
+def test_a_table_gives_back_its_rows(checks):
+    table, ids = checks.random(150, 77), torch.tensor([0, 149, 17, 33, 50, 64, 17], dtype=torch.int32)
+    rows = checks.kernels.embed(ids, checks.kernels.pack(Linear(table, vocabulary=True)))
+    torch.testing.assert_close(rows, table[ids], rtol=0, atol=0.04 if checks.options.quantization else 0.02)
 
 
-def test_packing_leaves_the_weights_as_they_were(twins):
-    weight = twins.random(64, 64)
+def test_packing_leaves_the_weights_as_they_were(checks):
+    weight = checks.random(64, 64)
     before = weight.clone()
-    twins.kernels.pack(Linear(weight))
+    checks.kernels.pack(Linear(weight))
     assert torch.equal(weight, before)
 
 
-def test_a_row_has_the_same_bits_in_any_batch(twins):
-    kernels, x = twins.kernels, twins.random(41, 200)
-    matrix = kernels.pack(Linear(twins.random(300, 200), activation="silu", gated=True))
+def test_a_row_has_the_same_bits_in_any_batch(checks):
+    kernels, x = checks.kernels, checks.random(41, 200)
+    matrix = kernels.pack(Linear(checks.random(300, 200), activation="silu", gated=True))
     together = kernels.linear(x, matrix)
     for size in 1, 2, 7:
         assert torch.equal(torch.cat([kernels.linear(part, matrix) for part in x.split(size)]), together)
 
 
 @pytest.mark.parametrize("spacing", [1, 64, 32768], ids=["flat", "flat once rotated", "one spike"])
-def test_sums_do_not_overflow_when_rows_and_weights_line_up(twins, spacing):
+def test_sums_do_not_overflow_when_rows_and_weights_line_up(checks, spacing):
     row = torch.zeros(32768)
     row[::spacing] = 3e4
     rows = torch.stack([row, -row] * 6)
-    product = twins.kernels.linear(rows, twins.kernels.pack(Linear(rows / 1e9)))
+    product = checks.kernels.linear(rows, checks.kernels.pack(Linear(rows / 1e9)))
     torch.testing.assert_close(product, rows @ rows.T / 1e9, rtol=0.01, atol=0)
 
 
-def test_a_row_of_nan_harms_no_other(twins):
-    x, matrix = twins.random(12, 64), twins.kernels.pack(Linear(twins.random(64, 64)))
-    clean = twins.kernels.linear(x, matrix)
+def test_a_row_of_nan_harms_no_other(checks):
+    x, matrix = checks.random(12, 64), checks.kernels.pack(Linear(checks.random(64, 64)))
+    clean = checks.kernels.linear(x, matrix)
     x[5] = torch.nan
-    spoilt = twins.kernels.linear(x, matrix)
+    spoilt = checks.kernels.linear(x, matrix)
     assert spoilt[5].isnan().all() and torch.equal(spoilt[:5], clean[:5]) and torch.equal(spoilt[6:], clean[6:])
 
 
-def test_a_replay_equals_the_calls_that_it_recorded(twins):
-    kernels, norm = twins.kernels, twins.make_norm(64, False)
-    matrices = [kernels.pack(Linear(twins.random(64, 64) / 8)) for _ in range(4)]
+def test_a_replay_equals_the_calls_that_it_recorded(checks):
+    kernels, norm = checks.kernels, checks.make_norm(64, False)
+    matrices = [kernels.pack(Linear(checks.random(64, 64) / 8)) for _ in range(4)]
 
     def layers(x, plan):
         early = delta = kernels.linear(x, matrices[0])
@@ -127,15 +127,15 @@ def test_a_replay_equals_the_calls_that_it_recorded(twins):
             delta = kernels.norm(kernels.norm_linear(x, delta, norm, matrix), norm)
         return x, early, delta
 
-    plan = Plan(None, NO_PAGING, None)
+    plan = CpuPlan(None, NO_PAGING, None)
     for rows in 3, 40, 1:
-        x = twins.random(rows, 64)
+        x = checks.random(rows, 64)
         assert all(map(torch.equal, kernels.replay(layers, x, plan), layers(x.clone(), plan)))
 
 
 @pytest.mark.parametrize("allocator", ["backend.aligned", "program.Recording.empty"])
 def test_a_replay_that_runs_out_of_memory_harms_no_later_call(monkeypatch, allocator):
-    kernels, plan = make_kernels(), Plan(None, NO_PAGING, None)
+    kernels, plan = make_kernels(), CpuPlan(None, NO_PAGING, None)
     x, matrix = torch.randn(40, 64), kernels.pack(Linear(torch.randn(64, 64)))
 
     def layers(x, plan):
@@ -149,25 +149,25 @@ def test_a_replay_that_runs_out_of_memory_harms_no_later_call(monkeypatch, alloc
     assert torch.equal(kernels.linear(x, matrix)[:1], expected)
 
 
-def test_weight_bytes_are_those_packed(twins):
-    assert twins.kernels.pack(Linear(twins.random(64, 128))).panels.nbytes == 64 * 128 * twins.kernels.weight_bytes
+def test_weight_bytes_are_those_packed(checks):
+    assert checks.kernels.pack(Linear(checks.random(64, 128))).panels.nbytes == 64 * 128 * checks.kernels.weight_bytes
 
 
 def test_work_is_done_when_no_helper_turns_up(monkeypatch):
-    monkeypatch.setattr("inflight.kernels.cpu.threads._help", lambda *_: None)
+    monkeypatch.setattr("inflight.kernels.cpu.primitives.threads._help", lambda *_: None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
-    assert Twins(make_kernels()).product(700, 64) <= 1
+    assert ReferenceChecks(make_kernels()).product(700, 64) <= 1
 
 
 def test_a_containers_limit_bounds_the_threads_and_they_end_with_their_engine(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
-    monkeypatch.setattr("inflight.kernels.cpu.threads.cpu_quota", lambda: 3.5)
+    monkeypatch.setattr("inflight.kernels.cpu.primitives.threads.cpu_quota", lambda: 3.5)
     before = set(threading.enumerate())
-    twins = Twins(make_kernels())
-    assert twins.product(700, 64) <= 1
+    checks = ReferenceChecks(make_kernels())
+    assert checks.product(700, 64) <= 1
     helpers = set(threading.enumerate()) - before
     assert len(helpers) == 2
-    del twins
+    del checks
     gc.collect()
     for helper in helpers:
         helper.join(30)

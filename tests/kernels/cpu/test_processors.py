@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from inflight.kernels.cpu.jit import FEATURES
+from inflight.kernels.cpu.primitives.jit import FEATURES
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the targets are chosen from an x86 host")

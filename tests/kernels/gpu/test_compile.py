@@ -1,4 +1,4 @@
-"""The kernels compile to sound code for each card, on the newest Triton and on the oldest that is allowed."""
+"""The kernels compile to sound code for each GPU, on the newest Triton and on the oldest that is allowed."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 OLDEST = Path(sys.prefix) / "triton-3.6"  # `make test` installs it
-CARDS = ["sm_80", "sm_89", "sm_90"]
+GPUS = ["sm_80", "sm_89", "sm_90"]
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def reports(tmp_path_factory):
 
     def compile_with(release, environment):
         out = folder / f"{release}.json"
-        command = [sys.executable, "-m", "inflight", "check", "--compile", ",".join(CARDS), "--seconds", "3000"]
+        command = [sys.executable, "-m", "inflight", "check", "--compile", ",".join(GPUS), "--seconds", "3000"]
         subprocess.run([*command, "--out", out], env=os.environ | environment, capture_output=True)
         return release, {part["name"]: part for part in json.loads(out.read_text())["parts"]}
 
@@ -28,14 +28,14 @@ def reports(tmp_path_factory):
         return dict(pool.map(compile_with, ["newest", "oldest"], [{}, {"PYTHONPATH": str(OLDEST)}]))
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("release", ["newest", "oldest"])
-def test_every_kernel_compiles_fits_and_spills_nothing(reports, release, card):
-    part = reports[release][card]
+def test_every_kernel_compiles_fits_and_spills_nothing(reports, release, gpu):
+    part = reports[release][gpu]
     assert part["error"] is None
     assert [row for row in part["rows"] if row["faults"]] == []
     kernels = {row["kernel"].split()[0] for row in part["rows"]}
     assert kernels == {"norm", "write_kv", "attention", "merge", "activation", "matmul", "sample"}
     context = next(row for row in part["rows"] if row["kernel"].startswith("attention 128"))
-    assert context["matrix_instruction"] == ("wgmma" if card == "sm_90" else "mma")
+    assert context["matrix_instruction"] == ("wgmma" if gpu == "sm_90" else "mma")
     assert all(row["triton"].startswith("3.6.") == (release == "oldest") for row in part["rows"])

@@ -11,7 +11,7 @@ import torch
 from inflight.errors import InflightError
 from inflight.kernels.gpu.flash import FlashKernels
 from inflight.kernels.interface import Attention, CacheShape, KernelOptions
-from inflight.kernels.twins import Twins
+from inflight.kernels.reference_checks import ReferenceChecks
 
 OPTIONS = KernelOptions(device=torch.device("cpu"), dtype=torch.float16)
 SHAPE = CacheShape(layers=1, heads=6, kv_heads=2, head_dim=32, block_size=16)
@@ -52,12 +52,15 @@ def install(monkeypatch, version):
 
 @pytest.mark.parametrize(("version", "block_size"), [(2, 256), (3, 16)])
 @pytest.mark.parametrize("changes", [{}, {"window": 20, "softcap": 2.0}, {"causal": False}], ids=str)
-def test_each_version_matches_the_twin(monkeypatch, version, block_size, changes):
+def test_each_version_matches_the_reference(monkeypatch, version, block_size, changes):
     install(monkeypatch, version)
     kernels = FlashKernels(OPTIONS)
     assert kernels.block_size == block_size
     assert (
-        Twins(kernels).attention(replace(SHAPE, block_size=block_size), Attention(layer=0, scale=0.3, **changes)) <= 1
+        ReferenceChecks(kernels).attention(
+            replace(SHAPE, block_size=block_size), Attention(layer=0, scale=0.3, **changes)
+        )
+        <= 1
     )
 
 

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-from inflight.models.checkpoint import open_checkpoint
-from tests.models.test_checkpoints import assert_matches, assert_refused
+from inflight.models.checkpoints.files import open_checkpoint
+from tests.models.checkpoints.test_checkpoints import assert_matches, assert_refused
 from tests.models.test_families import TOKENS, logits_in_steps
 from tests.support import save_tiny_model
 

@@ -2,16 +2,23 @@
 
 import numpy as np
 
-from inflight.kernels.cpu.functions import activate
-from inflight.kernels.cpu.jit import LANES, ceil_div, helper, inlined
-from inflight.kernels.cpu.jobs import Matrix, Projection, Scratch
-from inflight.kernels.cpu.operands import padded
-from inflight.kernels.cpu.panel import AHEAD_BYTES, PANEL_ROWS, STEP_VECTORS, Panel, Rows, multiply_panel
-from inflight.kernels.cpu.pointers import Pointer, at, on_stack, per_word, pointer
-from inflight.kernels.cpu.rows import store_until
-from inflight.kernels.cpu.simd import Vector, fma, load
-from inflight.kernels.cpu.threads import share
-from inflight.kernels.cpu.tile import COLUMNS, TILE_SIZE
+from inflight.kernels.cpu.primitives.functions import activate
+from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined
+from inflight.kernels.cpu.primitives.jobs import MatrixJob, Projection, Scratch
+from inflight.kernels.cpu.primitives.pointers import Pointer, at, on_stack, per_word, pointer
+from inflight.kernels.cpu.primitives.rows import store_until
+from inflight.kernels.cpu.primitives.simd import Vector, fma, load
+from inflight.kernels.cpu.primitives.threads import share
+from inflight.kernels.cpu.primitives.tile import COLUMNS, TILE_SIZE
+from inflight.kernels.cpu.products.operands import padded
+from inflight.kernels.cpu.products.panel import (
+    AHEAD_BYTES,
+    PANEL_ROWS,
+    STEP_VECTORS,
+    OperandRows,
+    Panel,
+    multiply_panel,
+)
 
 COPY_TILES = 3  # up to here, widening a panel in each tile costs less than writing a copy
 
@@ -40,7 +47,7 @@ def multiply_rows(
         for tile in range(first, end):
             first_row, end_row = share(rows, tile, tiles)
             row_surplus = at(pointer(scratch.surplus, np.int32), first_row)
-            left = Rows(at(operands, first_row * stride), stride, end_row - first_row, row_surplus)
+            left = OperandRows(at(operands, first_row * stride), stride, end_row - first_row, row_surplus)
             multiply_panel(sums, left, panel, tile == first, ahead + (tile - first - 1) * ahead_bytes, ahead_bytes)
             _finish_tile(
                 sums, first_row, end_row, index, factors, pointer(scratch.scales, np.float32), matrix, job.result
@@ -55,7 +62,7 @@ def _finish_tile(
     panel: int,
     factors: Pointer,
     scales: Pointer,
-    matrix: Matrix,
+    matrix: MatrixJob,
     result: int,
 ) -> None:
     """A gated panel holds gates in its first half and the values that they gate in its second."""

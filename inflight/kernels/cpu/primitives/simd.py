@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from inflight.kernels.cpu.jit import LANES
-from inflight.kernels.cpu.pointers import I32, call, emit_load
+from inflight.kernels.cpu.primitives.jit import LANES
+from inflight.kernels.cpu.primitives.pointers import I32, call, emit_load
 
 Vector = Any
 FLOATS = ir.VectorType(ir.FloatType(), LANES)

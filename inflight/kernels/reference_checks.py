@@ -1,6 +1,6 @@
-"""Running a backend's kernels against their twins in `reference.py`.
+"""Comparing a backend's kernels with those of `reference.py`.
 
-Each error is the worst row's distance from its twin's, over what the precision in use allows. Up to 1 is a match.
+Each error is the worst row's distance from the reference's, divided by what the precision allows. Up to 1 passes.
 """
 
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from inflight.kernels.interface import Activation, Attention, CacheShape, Draw, Kernels, Linear, Norm
 from inflight.kernels.reference import ReferenceKernels
-from inflight.kernels.scenes import Scene, Span
+from inflight.kernels.synthetic import Span, SyntheticBatches
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 QUANTIZED_TOLERANCE = 0.15
-FP8_CACHE_TOLERANCE = 3e-2  # the twin's cache is rounded too, but a value near a tie may go the other way
+FP8_CACHE_TOLERANCE = 3e-2  # the reference's cache is rounded too, but a near tie may go the other way
 
 # Every path of attention: a long sequence, five that share its prefix, drafts, block edges, a context and a chunk.
 MIXED = (
@@ -29,10 +29,10 @@ MIXED = (
 )
 
 
-class Twins:
+class ReferenceChecks:
     def __init__(self, kernels: Kernels[Any, Any, Any]) -> None:
         self.kernels, self.options = kernels, kernels.options
-        self.twin = ReferenceKernels(replace(self.options, dtype=torch.float32))
+        self.reference = ReferenceKernels(replace(self.options, dtype=torch.float32))
         self._generator = torch.Generator(self.options.device).manual_seed(0)
         table = kernels.pack(Linear(self.random(16, 16), vocabulary=True))
         self.activations = kernels.embed(torch.zeros(1, dtype=torch.int32, device=self.options.device), table).dtype
@@ -65,47 +65,50 @@ class Twins:
         """Of `linear`; or with a norm, of `norm` and of `norm_linear` with and without a delta."""
         weight = (self.random(outputs, inputs) * inputs**-0.5).to(self.options.dtype)
         linear = Linear(weight, self.random(outputs) if biased else None, activation, gated)
-        ours, theirs = self.kernels.pack(linear), self.twin.pack(linear)
+        ours, theirs = self.kernels.pack(linear), self.reference.pack(linear)
         x, delta = self.random(tokens, inputs) + 0.5, self.random(tokens, inputs)
         tolerance = QUANTIZED_TOLERANCE if self.options.quantization else 0
         if norm is None:
-            return self._error(self.kernels.linear(self._given(x), ours), self.twin.linear(x, theirs), tolerance)
+            return self._error(self.kernels.linear(self._given(x), ours), self.reference.linear(x, theirs), tolerance)
         residual = self._given(x)
-        errors = [self._error(self.kernels.norm(residual, norm), self.twin.norm(x, norm))]
+        errors = [self._error(self.kernels.norm(residual, norm), self.reference.norm(x, norm))]
         for given, added in (None, None), (self._given(delta), delta):
             product = self.kernels.norm_linear(residual, given, norm, ours)
-            errors.append(self._error(product, self.twin.norm_linear(x, added, norm, theirs), tolerance))
+            errors.append(self._error(product, self.reference.norm_linear(x, added, norm, theirs), tolerance))
         return max(*errors, self._error(residual, x))
 
     def attention(
         self, shape: CacheShape, attention: Attention, spans: Sequence[Span] = MIXED, padding: int = 3
     ) -> float:
         """Of `write_kv` and `attend`, over a cache that has NaN wherever nothing was written."""
-        shape, scene = replace(shape, layers=2), Scene(spans, shape.block_size, self.options.device)
+        shape, batches = replace(shape, layers=2), SyntheticBatches(spans, shape.block_size, self.options.device)
         angles = 3 * self.random(max(span.cached + span.new for span in spans) + shape.block_size, shape.head_dim // 2)
         rotary = None if attention.rotary is None else torch.cat([angles.cos(), angles.sin()], dim=1)
         # A trained model's head norms can be large enough to blow rounding up past any tolerance.
         query_norm, key_norm = (attention.query_norm and self.make_norm(shape.head_dim, False) for _ in range(2))
         attention = replace(attention, layer=1, rotary=rotary, query_norm=query_norm, key_norm=key_norm)
-        cache, twin_cache = self.kernels.allocate(shape, scene.blocks), self.twin.allocate(shape, scene.blocks)
+        cache, reference_cache = (
+            self.kernels.allocate(shape, batches.blocks),
+            self.reference.allocate(shape, batches.blocks),
+        )
         stale = torch.nan if getattr(self.kernels, "ignores_nan", True) else 100
-        for batch, factor in (scene.everything(), stale), (scene.history(), 1), (scene.step(padding), 1):
+        for batch, factor in (batches.everything(), stale), (batches.history(), 1), (batches.step(padding), 1):
             qkv = self.random(len(batch.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_dim) * factor
             given, plan = self._given(qkv), self.kernels.plan(batch, cache)
             self.kernels.write_kv(given, attention, plan)
-            self.twin.write_kv(qkv, attention, (batch, twin_cache))
+            self.reference.write_kv(qkv, attention, (batch, reference_cache))
         fp8 = self.options.kv_cache_dtype == "fp8"
-        for stored in (twin_cache.keys, twin_cache.values) if fp8 else ():
+        for stored in (reference_cache.keys, reference_cache.values) if fp8 else ():
             stored.copy_(stored.to(torch.float8_e4m3fn))
         ours, theirs = (
             self.kernels.attend(given, attention, plan),
-            self.twin.attend(qkv, attention, (batch, twin_cache)),
+            self.reference.attend(qkv, attention, (batch, reference_cache)),
         )
         real = len(qkv) - padding
         return self._error(ours[:real], theirs[:real], FP8_CACHE_TOLERANCE if fp8 else 0)
 
     def sample(self, vocabulary: int) -> float:
-        """The number of rows that draw another token than the twin does, doubled."""
+        """The number of rows that draw another token than the reference does, doubled."""
         cases = [  # temperature, top_k, top_p, min_p
             (0, vocabulary, 1, 0),
             (1e-8, vocabulary, 1, 0),
@@ -123,5 +126,5 @@ class Twins:
         draw = Draw(temperature=temperature, top_k=top_k.int(), top_p=top_p, min_p=min_p, uniform=uniform)
         tokens = self.kernels.sample(logits, draw)
         # Sums in another order may tip a draw that falls between two tokens.
-        least, most = (self.twin.sample(logits, replace(draw, uniform=uniform + nudge)) for nudge in (-2e-5, 2e-5))
+        least, most = (self.reference.sample(logits, replace(draw, uniform=uniform + nudge)) for nudge in (-2e-5, 2e-5))
         return 2.0 * ((tokens < least) | (tokens > most)).sum().item()

@@ -4,13 +4,13 @@ import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from inflight.kernels.cpu.jit import LANES, helper, inlined, kernel
-from inflight.kernels.cpu.jobs import Normalization, Projection, Scratch
-from inflight.kernels.cpu.panel import row_surplus
-from inflight.kernels.cpu.pointers import Pointer, at, per_word, pointer, start_of
-from inflight.kernels.cpu.rows import load_until, narrow, narrow_to, normalize, row_peak, store_until
-from inflight.kernels.cpu.simd import hadamard, load, store
-from inflight.kernels.cpu.threads import share
+from inflight.kernels.cpu.primitives.jit import LANES, helper, inlined, kernel
+from inflight.kernels.cpu.primitives.jobs import Normalization, Projection, Scratch
+from inflight.kernels.cpu.primitives.pointers import Pointer, at, per_word, pointer, start_of
+from inflight.kernels.cpu.primitives.rows import load_until, narrow, narrow_to, normalize, row_peak, store_until
+from inflight.kernels.cpu.primitives.simd import hadamard, load, store
+from inflight.kernels.cpu.primitives.threads import share
+from inflight.kernels.cpu.products.panel import row_surplus
 
 # Rows and weights are both multiplied by a Hadamard matrix of this size. That leaves their product as it is, but
 # spreads an outlier over its group, so that it no longer sets the scale of its row.

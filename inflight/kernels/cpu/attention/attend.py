@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inflight.kernels.batch import Batch
-from inflight.kernels.cpu.cache import (
+from inflight.kernels.cpu.attention.cache import (
     MAX_HEAD_DIM,
     SCALES,
     PanelCache,
@@ -22,12 +22,21 @@ from inflight.kernels.cpu.cache import (
     panel_offset,
     value_bits,
 )
-from inflight.kernels.cpu.functions import LOG2_E, exp2, tanh
-from inflight.kernels.cpu.jit import LANES, ceil_div, helper, inlined, kernel
-from inflight.kernels.cpu.jobs import Attending, Paging
-from inflight.kernels.cpu.pointers import Pointer, at, moved, on_stack, per_word, pointer, prefetch, take_ticket
-from inflight.kernels.cpu.rows import narrow, scale_row
-from inflight.kernels.cpu.simd import (
+from inflight.kernels.cpu.primitives.functions import LOG2_E, exp2, tanh
+from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined, kernel
+from inflight.kernels.cpu.primitives.jobs import Attending, Paging
+from inflight.kernels.cpu.primitives.pointers import (
+    Pointer,
+    at,
+    moved,
+    on_stack,
+    per_word,
+    pointer,
+    prefetch,
+    take_ticket,
+)
+from inflight.kernels.cpu.primitives.rows import narrow, scale_row
+from inflight.kernels.cpu.primitives.simd import (
     Vector,
     fma,
     if_at_least,
@@ -39,7 +48,7 @@ from inflight.kernels.cpu.simd import (
     store,
     total,
 )
-from inflight.kernels.cpu.tile import COLUMNS, ROWS, TILE_SIZE, VECTORS, Walk, multiply_tile
+from inflight.kernels.cpu.primitives.tile import COLUMNS, ROWS, TILE_SIZE, VECTORS, Walk, multiply_tile
 
 SEGMENT = 128
 PRODUCT_BITS = 31 - math.log2(SEGMENT)  # so that a segment's sum fits 32 bits

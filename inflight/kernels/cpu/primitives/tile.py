@@ -12,9 +12,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from inflight.kernels.cpu.jit import CACHE_LINE, FEATURES, LANES, REGISTERS
-from inflight.kernels.cpu.pointers import I32, Pointer, call, emit_load, emit_prefetch
-from inflight.kernels.cpu.simd import FLOATS, INTS, emit_fma, emit_splat
+from inflight.kernels.cpu.primitives.jit import CACHE_LINE, FEATURES, LANES, REGISTERS
+from inflight.kernels.cpu.primitives.pointers import I32, Pointer, call, emit_load, emit_prefetch
+from inflight.kernels.cpu.primitives.simd import FLOATS, INTS, emit_fma, emit_splat
 
 # The sums take three quarters of the registers; the rest hold the right side's vectors and the broadcast word.
 ROWS = 6

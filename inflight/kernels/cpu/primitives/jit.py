@@ -23,8 +23,8 @@ BYTE_PRODUCTS = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES  # four
 # From Zen 4 on, half of the vector units can only add. Trading one product in two for two sums puts them to work.
 CROSSED = "avx512vnni" in FEATURES and (numba.config.CPU_NAME or get_host_cpu_name()).startswith("znver")
 
-# Numba notices edits to a kernel's own file only, so the cache is keyed on all of this folder.
-_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+# Numba notices edits to a kernel's own file only, so the cache is keyed on all of kernels/cpu/.
+_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 _CACHE_HOME = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
 CACHE = Path(_CACHE_HOME) / "inflight" / hashlib.sha256(_SOURCE).hexdigest()[:16]
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 SCRIPT = """
-from inflight.kernels.cpu.jit import kernel
+from inflight.kernels.cpu.primitives.jit import kernel
 
 @kernel
 def double(x):

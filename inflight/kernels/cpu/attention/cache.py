@@ -18,12 +18,12 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from inflight.kernels.cpu.jit import LANES, ceil_div, helper, inlined, kernel
-from inflight.kernels.cpu.jobs import Paging, Writing
-from inflight.kernels.cpu.memory import aligned
-from inflight.kernels.cpu.pointers import Pointer, at, moved, on_stack, per_word, pointer, start_of
-from inflight.kernels.cpu.rows import load_until, narrow, narrow_to, normalize, row_peak, store_until
-from inflight.kernels.cpu.threads import Mailboxes, Team, in_parallel, share
+from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined, kernel
+from inflight.kernels.cpu.primitives.jobs import Paging, Writing
+from inflight.kernels.cpu.primitives.memory import aligned
+from inflight.kernels.cpu.primitives.pointers import Pointer, at, moved, on_stack, per_word, pointer, start_of
+from inflight.kernels.cpu.primitives.rows import load_until, narrow, narrow_to, normalize, row_peak, store_until
+from inflight.kernels.cpu.primitives.threads import Mailboxes, Team, in_parallel, share
 from inflight.kernels.interface import CacheShape
 
 MAX_HEAD_DIM = 512

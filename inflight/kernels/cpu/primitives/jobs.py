@@ -15,7 +15,7 @@ class NormJob(NamedTuple):
     eps: float = 0.0
 
 
-class Matrix(NamedTuple):
+class MatrixJob(NamedTuple):
     panels: Address = 0
     panel_count: int = 0
     panel_bytes: int = 0
@@ -32,9 +32,9 @@ class Projection(NamedTuple):
     x: Address
     delta: Address
     norm: NormJob
-    matrix: Matrix
+    matrix: MatrixJob
     result: Address
-    following: Matrix  # to fetch ahead
+    following: MatrixJob  # to fetch ahead
 
 
 class Normalization(NamedTuple):

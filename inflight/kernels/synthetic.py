@@ -17,7 +17,7 @@ class Span(NamedTuple):
     shared: int = 0  # of the cached positions, how many are the first sequence's too, in whole blocks
 
 
-class Scene:
+class SyntheticBatches:
     """Seats and blocks are in no order, and each table ends in a block that nothing writes."""
 
     def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inflight.kernels.cpu.jit import LANES, helper, inlined, kernel
-from inflight.kernels.cpu.jobs import Matrix, decode
-from inflight.kernels.cpu.operands import pad_and_rotate, padded
-from inflight.kernels.cpu.panel import TEN_BITS
-from inflight.kernels.cpu.pointers import Pointer, at, per_word, pointer, start_of
-from inflight.kernels.cpu.rows import scale_row
-from inflight.kernels.cpu.threads import Mailboxes, in_parallel, share
-from inflight.kernels.cpu.tile import COLUMNS, VECTORS
+from inflight.kernels.cpu.primitives.jit import LANES, helper, inlined, kernel
+from inflight.kernels.cpu.primitives.jobs import MatrixJob, decode
+from inflight.kernels.cpu.primitives.pointers import Pointer, at, per_word, pointer, start_of
+from inflight.kernels.cpu.primitives.rows import scale_row
+from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel, share
+from inflight.kernels.cpu.primitives.tile import COLUMNS, VECTORS
+from inflight.kernels.cpu.products.operands import pad_and_rotate, padded
+from inflight.kernels.cpu.products.panel import TEN_BITS
 
 GROUP_BYTES = TEN_BITS.itemsize
 
@@ -27,7 +27,7 @@ def look_up(
     operand_type: NDArray[Any],
     stored_type: NDArray[Any],
 ) -> None:
-    matrix, parts = decode(start_of(encoded_matrix), Matrix), min(len(mailboxes), len(ids))
+    matrix, parts = decode(start_of(encoded_matrix), MatrixJob), min(len(mailboxes), len(ids))
     if len(ids) and not 0 <= ids.min() <= ids.max() < matrix.panel_count * COLUMNS:
         raise IndexError("There is no such row.")
     scratch = np.empty((parts, padded(matrix.inputs)), np.float32)
@@ -40,7 +40,7 @@ def _look_up_share(
     part: int,
     parts: int,
     ids: NDArray[np.int32],
-    matrix: Matrix,
+    matrix: MatrixJob,
     result: Pointer,
     scratch: NDArray[np.float32],
     ten_bits: bool,

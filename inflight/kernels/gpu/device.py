@@ -13,7 +13,7 @@ Grid = tuple[int, ...]
 REGISTERS = 255  # without a stated limit, ptxas spills a little to reach a rounder number
 
 
-class Tile(NamedTuple):
+class TileShape(NamedTuple):
     """Of attention."""
 
     rows: int  # a row is one query head of one token
@@ -23,13 +23,13 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     capability: int  # 90 for sm_90
     processors: int
     elements: int = 2048  # that a program of an elementwise kernel takes
     # These two are for `inflight check` to time the alternatives.
     shares_prefixes: bool = True
-    tiles: tuple[Tile, Tile] | None = None  # wide and narrow, in place of the usual ones
+    tiles: tuple[TileShape, TileShape] | None = None  # wide and narrow, in place of the usual ones
 
     def launch(self, kernel: Any, grid: Grid, *arguments: Any, **constants: Any) -> None:
         """Every launch goes through here. A grid depends on tensors' shapes only, so that a graph can freeze it."""
@@ -39,16 +39,16 @@ class Card:
         return kernel.run(*arguments, grid=grid, warmup=warmup, enable_fp_fusion=True, **constants)
 
 
-class Interpreter(Card):
+class Interpreter(Gpu):
     def launch(self, kernel: Any, grid: Grid, *arguments: Any, **constants: Any) -> None:
         with np.errstate(all="ignore"):  # masked lanes compute with infinities, as they do on a GPU
             super().launch(kernel, grid, *arguments, **constants)
 
 
-def find_card(device: torch.device) -> Card:
+def find_gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return Interpreter(capability=90, processors=4, elements=1 << 16)  # its cost is by the program
     if triton.knobs.runtime.interpret:
         raise InflightError("TRITON_INTERPRET is set, so the kernels would not run on the GPU: unset it.")
     properties = torch.cuda.get_device_properties(device)
-    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)

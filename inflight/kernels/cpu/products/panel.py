@@ -13,10 +13,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from inflight.kernels.cpu.jit import CACHE_LINE, CROSSED, LANES
-from inflight.kernels.cpu.pointers import I32, Pointer, call, emit_load, emit_prefetch
-from inflight.kernels.cpu.simd import INTS, emit_splat, emit_swap
-from inflight.kernels.cpu.tile import (
+from inflight.kernels.cpu.primitives.jit import CACHE_LINE, CROSSED, LANES
+from inflight.kernels.cpu.primitives.pointers import I32, Pointer, call, emit_load, emit_prefetch
+from inflight.kernels.cpu.primitives.simd import INTS, emit_splat, emit_swap
+from inflight.kernels.cpu.primitives.tile import (
     BYTE_PAIRS,
     PAIRS,
     ROWS,
@@ -38,7 +38,7 @@ AHEAD_BYTES = STEP_VECTORS * LANES  # the most that a later tile fetches in a st
 TEN_BITS = np.dtype([("words", np.int16, (2, LANES, 2)), ("tails", np.uint8, (LANES, 2))])
 
 
-class Rows(NamedTuple):
+class OperandRows(NamedTuple):
     start: Pointer
     stride: int
     count: int  # type: ignore[assignment]
@@ -107,7 +107,10 @@ class _Loop:
     def __init__(self, builder: Any, args: Any, ten_bits: bool) -> None:
         self.builder, self.ten_bits = builder, ten_bits
         self.sums, rows, panel, _, self.ahead, ahead_bytes = args
-        self.rows, self.panel = Rows(*cgutils.unpack_tuple(builder, rows)), Panel(*cgutils.unpack_tuple(builder, panel))
+        self.rows, self.panel = (
+            OperandRows(*cgutils.unpack_tuple(builder, rows)),
+            Panel(*cgutils.unpack_tuple(builder, panel)),
+        )
         self.ahead_stride = builder.udiv(ahead_bytes, self.panel.steps)
         self.bytewise = self.panel.stored.type.pointee == BYTE_PAIRS.element
         widens = self.bytewise and self.rows.start.type.pointee == PAIRS.element

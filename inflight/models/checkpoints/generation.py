@@ -3,7 +3,7 @@
 from typing import Any
 
 from inflight.errors import InflightError, RequestError
-from inflight.models.checkpoint import Checkpoint
+from inflight.models.checkpoints.files import Checkpoint
 from inflight.params import SamplingParams
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

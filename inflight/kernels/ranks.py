@@ -14,7 +14,7 @@ from inflight.kernels.interface import KernelOptions
 TIMEOUT = timedelta(minutes=10)  # ranks may compile their kernels minutes apart
 
 
-class Group:
+class RankGroup:
     """Stands apart from torch's default group, so that a process may hold several. Listens on loopback alone."""
 
     def __init__(self, rank: int, size: int, options: KernelOptions) -> None:

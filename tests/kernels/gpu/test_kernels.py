@@ -1,4 +1,4 @@
-"""Every Triton kernel, under the interpreter, against its torch twin."""
+"""Every Triton kernel, under the interpreter, against the reference kernel."""
 
 from dataclasses import replace
 
@@ -8,13 +8,13 @@ import torch
 
 from inflight.errors import InflightError
 from inflight.kernels.gpu.backend import TritonKernels
-from inflight.kernels.gpu.card import Interpreter
+from inflight.kernels.gpu.device import Interpreter
 from inflight.kernels.gpu.plan import FINAL
 from inflight.kernels.gpu.rows import norm_rows
 from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Linear, Norm
 from inflight.kernels.reference import ReferenceKernels
-from inflight.kernels.scenes import Scene, Span
-from inflight.kernels.twins import MIXED, Twins
+from inflight.kernels.reference_checks import MIXED, ReferenceChecks
+from inflight.kernels.synthetic import Span, SyntheticBatches
 
 CPU = torch.device("cpu")
 SHAPE = CacheShape(layers=1, heads=3, kv_heads=1, head_dim=64, block_size=16)
@@ -22,8 +22,8 @@ PLAIN = Attention(layer=0, scale=0.15, rotary=torch.empty(0))
 GPU_TILES = Interpreter(capability=90, processors=4)
 
 
-def twins(dtype=torch.float16, card=None, **options):
-    return Twins(TritonKernels(KernelOptions(device=CPU, dtype=dtype, **options), card))
+def checks(dtype=torch.float16, gpu=None, **options):
+    return ReferenceChecks(TritonKernels(KernelOptions(device=CPU, dtype=dtype, **options), gpu))
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def twins(dtype=torch.float16, card=None, **options):
 )
 def test_attention_at_each_shape(heads, kv_heads, head_dim, block_size, dtype):
     shape = CacheShape(layers=1, heads=heads, kv_heads=kv_heads, head_dim=head_dim, block_size=block_size)
-    assert twins(dtype).attention(shape, replace(PLAIN, scale=head_dim**-0.5)) <= 1
+    assert checks(dtype).attention(shape, replace(PLAIN, scale=head_dim**-0.5)) <= 1
 
 
 @pytest.mark.parametrize(
@@ -48,32 +48,32 @@ def test_attention_at_each_shape(heads, kv_heads, head_dim, block_size, dtype):
     ids=str,
 )
 def test_attention_with_each_mask(changes):
-    assert twins().attention(SHAPE, replace(PLAIN, **changes)) <= 1
+    assert checks().attention(SHAPE, replace(PLAIN, **changes)) <= 1
 
 
 def test_heads_are_normed_before_they_are_rotated():
-    both = twins(card=GPU_TILES)
+    both = checks(gpu=GPU_TILES)
     attention = replace(PLAIN, query_norm=both.make_norm(48, False), key_norm=both.make_norm(48, False))
     assert both.attention(replace(SHAPE, heads=6, kv_heads=2, head_dim=48), attention, [Span(17, 1), Span(3, 9)]) <= 1
 
 
 @pytest.mark.parametrize("options", [{"kv_cache_dtype": "fp8"}, {"batch_invariant": True}], ids=str)
 def test_attention_with_each_option(options):
-    assert twins(**options).attention(SHAPE, PLAIN) <= 1
+    assert checks(**options).attention(SHAPE, PLAIN) <= 1
 
 
 def test_attention_of_one_long_sequence_with_many_pieces():
-    assert twins(card=Interpreter(90, 132, 1 << 16)).attention(SHAPE, PLAIN, [Span(2500, 1)], padding=0) <= 1
+    assert checks(gpu=Interpreter(90, 132, 1 << 16)).attention(SHAPE, PLAIN, [Span(2500, 1)], padding=0) <= 1
 
 
 def test_attention_with_more_items_than_programs():
     spans = [Span(300, 1), *[Span(256, 1, 256)] * 20, *[Span(0, 9)] * 22, Span(5, 2)]
-    assert twins().attention(replace(SHAPE, heads=16, head_dim=16), PLAIN, spans) <= 1
+    assert checks().attention(replace(SHAPE, heads=16, head_dim=16), PLAIN, spans) <= 1
 
 
 def test_each_kind_of_item_is_used_and_a_prefix_is_read_once():
-    kernels = twins().kernels
-    launches, _ = kernels.plan(Scene(MIXED, 16, CPU).step(3), kernels.allocate(SHAPE, 1)).attention
+    kernels = checks().kernels
+    launches, _ = kernels.plan(SyntheticBatches(MIXED, 16, CPU).step(3), kernels.allocate(SHAPE, 1)).attention
     shared, generation, context = ((work.items[: work.total], work.tokens[: work.total]) for work in launches)
     assert shared[0][:, 1:3].tolist() == [[0, 512]] and shared[1][shared[1] >= 0].tolist() == list(range(6))
     assert {begin for _, begin, *_ in generation[0][generation[1][:, 0] < 6].tolist()} == {512}
@@ -85,7 +85,7 @@ def test_each_kind_of_item_is_used_and_a_prefix_is_read_once():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("options", [{}, {"batch_invariant": True}, {"quantization": "fp8"}], ids=str)
 def test_products_with_norms_biases_and_activations(dtype, options):
-    both = twins(dtype, GPU_TILES, **options)
+    both = checks(dtype, GPU_TILES, **options)
     errors = [
         both.product(80, 208, norm=both.make_norm(208, False), tokens=131),
         both.product(160, 48, norm=both.make_norm(48, True), biased=True, activation="gelu"),
@@ -106,15 +106,15 @@ def test_rows_are_rounded_to_the_nearest_fp8():
 def test_batch_invariance_gives_a_token_the_same_bits_in_any_step(monkeypatch):
     # The interpreter multiplies tiles with BLAS, which unlike a tensor core rounds a row by its place in the tile.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a[:, :, None].astype(dtype) * b).cumsum(1)[:, -1])
-    both = twins(batch_invariant=True)
+    both = checks(batch_invariant=True)
     kernels, attention = both.kernels, replace(PLAIN, rotary=None)
     matrix = kernels.pack(Linear(both.random(320, 100) / 10))
     x = both.random(150, 100).half()
 
     def last_row(first):
-        scene = Scene([Span(first, 150 - first)], 16, CPU)
-        cache = kernels.allocate(SHAPE, scene.blocks)
-        for batch, rows in (scene.history(), x[:first]), (scene.step(), x[first:]):
+        batches = SyntheticBatches([Span(first, 150 - first)], 16, CPU)
+        cache = kernels.allocate(SHAPE, batches.blocks)
+        for batch, rows in (batches.history(), x[:first]), (batches.step(), x[first:]):
             qkv, plan = kernels.linear(rows, matrix), kernels.plan(batch, cache)
             kernels.write_kv(qkv, attention, plan)
         return kernels.attend(qkv, attention, plan)[-1]
@@ -124,11 +124,11 @@ def test_batch_invariance_gives_a_token_the_same_bits_in_any_step(monkeypatch):
 
 @pytest.mark.parametrize("vocabulary", [5, 300, 17001])
 def test_sampling(vocabulary):
-    assert twins().sample(vocabulary) == 0
+    assert checks().sample(vocabulary) == 0
 
 
 def test_sampling_keeps_ties_and_survives_bad_rows():
-    both = twins()
+    both = checks()
     logits = both.random(40, 70).round()
     logits[0], logits[1], logits[2, 5], logits[3] = torch.nan, -torch.inf, torch.inf, torch.nan
     ones, row = torch.ones(40), torch.arange(40)
@@ -141,25 +141,25 @@ def test_sampling_keeps_ties_and_survives_bad_rows():
     )
     tokens = both.kernels.sample(logits, draw)
     assert tokens.min() >= 0 and tokens.max() < 70
-    assert torch.equal(tokens[4:], both.twin.sample(logits, draw)[4:])
+    assert torch.equal(tokens[4:], both.reference.sample(logits, draw)[4:])
 
 
 def test_offsets_pass_32_bits():
     """The cache is 8 GiB of addresses, of which only two blocks are ever touched."""
-    both, blocks = twins(kv_cache_dtype="fp8"), 2**32 // (16 * 64) + 9
-    kernels, batch, qkv = both.kernels, Scene([Span(0, 20)], 16, CPU).step(), both.random(20, 5 * 64).half()
+    both, blocks = checks(kv_cache_dtype="fp8"), 2**32 // (16 * 64) + 9
+    kernels, batch, qkv = both.kernels, SyntheticBatches([Span(0, 20)], 16, CPU).step(), both.random(20, 5 * 64).half()
     far = replace(batch, slots=batch.slots + (blocks - 3) * 16, block_tables=batch.block_tables + blocks - 3)
     attention, results = replace(PLAIN, rotary=None), []
-    for where, size in (far, blocks), (batch, 3):
+    for placed, size in (far, blocks), (batch, 3):
         cache = kernels.allocate(SHAPE, size)
-        plan = kernels.plan(where, cache)
+        plan = kernels.plan(placed, cache)
         kernels.write_kv(qkv, attention, plan)
-        results += [kernels.attend(qkv, attention, plan), cache.keys[0].flatten(0, 1)[where.slots].float()]
+        results += [kernels.attend(qkv, attention, plan), cache.keys[0].flatten(0, 1)[placed.slots].float()]
     torch.testing.assert_close(results[:2], results[2:], atol=0, rtol=0)
 
 
 def test_large_trained_head_norms_do_not_fail_a_correct_backend():
-    both = Twins(ReferenceKernels(KernelOptions(device=CPU, dtype=torch.bfloat16)))
+    both = ReferenceChecks(ReferenceKernels(KernelOptions(device=CPU, dtype=torch.bfloat16)))
     large = Norm(torch.full((64,), 9.0), 1e-6)
     assert both.attention(SHAPE, replace(PLAIN, query_norm=large, key_norm=large)) <= 0.5
 
@@ -169,8 +169,8 @@ def test_the_interpreter_is_refused_on_a_gpu():
         TritonKernels(KernelOptions(device=torch.device("cuda"), dtype=torch.bfloat16))
 
 
-def test_cards_that_cannot_run_the_kernels_are_refused():
+def test_gpus_that_cannot_run_the_kernels_are_refused():
     with pytest.raises(InflightError, match=r"8\.0"):
-        twins(card=Interpreter(75, 4))
+        checks(gpu=Interpreter(75, 4))
     with pytest.raises(InflightError, match=r"8\.9"):
-        twins(card=Interpreter(80, 4), kv_cache_dtype="fp8")
+        checks(gpu=Interpreter(80, 4), kv_cache_dtype="fp8")

@@ -4,11 +4,22 @@ import math
 
 import numpy as np
 
-from inflight.kernels.cpu.functions import absolute
-from inflight.kernels.cpu.jit import LANES, helper, inlined
-from inflight.kernels.cpu.jobs import NormJob
-from inflight.kernels.cpu.pointers import Pointer, at, per_word, pointer
-from inflight.kernels.cpu.simd import Vector, fma, largest, load, load_some, maximum, splat, store, store_some, total
+from inflight.kernels.cpu.primitives.functions import absolute
+from inflight.kernels.cpu.primitives.jit import LANES, helper, inlined
+from inflight.kernels.cpu.primitives.jobs import NormJob
+from inflight.kernels.cpu.primitives.pointers import Pointer, at, per_word, pointer
+from inflight.kernels.cpu.primitives.simd import (
+    Vector,
+    fma,
+    largest,
+    load,
+    load_some,
+    maximum,
+    splat,
+    store,
+    store_some,
+    total,
+)
 
 # No partial or whole dot product passes the product of its vectors' Euclidean lengths. So rows that are scaled to these
 # lengths cannot overflow a 32-bit sum, whatever they hold and however wide they are, and the sum is exact.

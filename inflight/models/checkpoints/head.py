@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from inflight.errors import InflightError
-from inflight.models.checkpoint import Checkpoint
+from inflight.models.checkpoints.files import Checkpoint
 from inflight.models.families import Values, require
 
 OLD_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}

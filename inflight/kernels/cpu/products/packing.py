@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from inflight.kernels.cpu.arithmetic import Arithmetic
-from inflight.kernels.cpu.functions import ACTIVATION_CODES
-from inflight.kernels.cpu.jit import CROSSED, LANES
-from inflight.kernels.cpu.jobs import Matrix
-from inflight.kernels.cpu.memory import Arena
-from inflight.kernels.cpu.operands import ROTATION, padded, rotate
-from inflight.kernels.cpu.panel import TEN_BITS
-from inflight.kernels.cpu.rows import WEIGHT_LENGTH
-from inflight.kernels.cpu.simd import BYTE_OFFSET
-from inflight.kernels.cpu.threads import Team
-from inflight.kernels.cpu.tile import COLUMNS, VECTORS
+from inflight.kernels.cpu.primitives.functions import ACTIVATION_CODES
+from inflight.kernels.cpu.primitives.jit import CROSSED, LANES
+from inflight.kernels.cpu.primitives.jobs import MatrixJob
+from inflight.kernels.cpu.primitives.memory import Arena
+from inflight.kernels.cpu.primitives.rows import WEIGHT_LENGTH
+from inflight.kernels.cpu.primitives.simd import BYTE_OFFSET
+from inflight.kernels.cpu.primitives.threads import Team
+from inflight.kernels.cpu.primitives.tile import COLUMNS, VECTORS
+from inflight.kernels.cpu.products.arithmetic import Arithmetic
+from inflight.kernels.cpu.products.operands import ROTATION, padded, rotate
+from inflight.kernels.cpu.products.panel import TEN_BITS
 from inflight.kernels.interface import Linear
 
 CHUNK_ELEMENTS = 1 << 18  # converted at a time, so that the float32 copy stays in the processor's cache
@@ -31,7 +31,7 @@ CHUNK_ELEMENTS = 1 << 18  # converted at a time, so that the float32 copy stays 
 class PackedMatrix:
     panels: NDArray[Any]  # [panels, words, VECTORS, LANES, elements a word], or [panels, groups] of TEN_BITS
     factors: NDArray[np.float32]
-    job: Matrix
+    job: MatrixJob
 
 
 def pack(linear: Linear, arithmetic: Arithmetic, arena: Arena, team: Team) -> PackedMatrix:
@@ -71,7 +71,7 @@ def pack(linear: Linear, arithmetic: Arithmetic, arena: Arena, team: Team) -> Pa
         factors[:, 1] = in_panels(linear.bias, slice(0, count), 1)[..., 0]
     sizes = inputs, outputs, ACTIVATION_CODES[linear.activation], linear.gated
     return PackedMatrix(
-        panels, factors, Matrix(panels.ctypes.data, count, panels[0].nbytes, factors.ctypes.data, *sizes)
+        panels, factors, MatrixJob(panels.ctypes.data, count, panels[0].nbytes, factors.ctypes.data, *sizes)
     )
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from inflight.errors import InflightError
-from inflight.kernels.cpu.jit import BYTE_PRODUCTS
-from inflight.kernels.cpu.panel import TEN_BITS
+from inflight.kernels.cpu.primitives.jit import BYTE_PRODUCTS
+from inflight.kernels.cpu.products.panel import TEN_BITS
 from inflight.kernels.interface import KernelOptions
 
 

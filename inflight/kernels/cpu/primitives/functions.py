@@ -2,8 +2,8 @@
 
 import math
 
-from inflight.kernels.cpu.jit import inlined
-from inflight.kernels.cpu.simd import ROUNDER, Vector, fma, if_at_least, maximum, splat, times_power_of_two
+from inflight.kernels.cpu.primitives.jit import inlined
+from inflight.kernels.cpu.primitives.simd import ROUNDER, Vector, fma, if_at_least, maximum, splat, times_power_of_two
 
 LOG2_E = math.log2(math.e)
 SMALLEST_POWER = -64  # anything less counts as zero, which also keeps products clear of slow subnormal numbers

@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from inflight.host import cpu_quota
-from inflight.kernels.cpu.jit import helper, inlined, kernel
-from inflight.kernels.cpu.memory import aligned
-from inflight.kernels.cpu.pointers import I32, Pointer, at, call, start_of
+from inflight.kernels.cpu.primitives.jit import helper, inlined, kernel
+from inflight.kernels.cpu.primitives.memory import aligned
+from inflight.kernels.cpu.primitives.pointers import I32, Pointer, at, call, start_of
 
 Index = cgutils.intp_t
 Mailboxes = NDArray[np.int64]  # [threads, MAILBOX_WORDS]. The first is the caller's, and says whether more will come.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inflight.kernels.cpu.jit import CACHE_LINE
+from inflight.kernels.cpu.primitives.jit import CACHE_LINE
 
 SLAB_BYTES = 256 << 20
 

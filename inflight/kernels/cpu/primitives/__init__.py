@@ -1,0 +1,1 @@
+"""What the kernels are built from: compilation, pointers, vectors, threads and job records."""
