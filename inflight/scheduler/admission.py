@@ -1,6 +1,6 @@
 """Which contexts a step computes: the walk of the queue, packing, and starting in groups. It takes no blocks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -45,6 +45,7 @@ class Admission:
         seats: int,
         alone: bool,
         paused: bool,
+        siblings: Iterable[Iterable[SequenceState]],
         in_flight_keys: Collection[bytes],
         now: float,
     ) -> Selection:
@@ -58,6 +59,8 @@ class Admission:
         elif seats > 0 and self._queue:
             if self._policy.admits() or (alone and not under_way):
                 selection.queue_cause = self._walk(selection, under_way, budget, seats, set(in_flight_keys))
+                if selection.queue_cause == "kv_cache":
+                    self._backfill(selection, siblings, seats)
             else:
                 selection.queue_cause = "policy"
         contexts = [*under_way, *selection.admitted]
@@ -106,6 +109,25 @@ class Admission:
             selection.admitted[sequence] = hits, charge
             budget = self._offer(sequence, budget, computing)
         return "batch_size" if len(selection.admitted) == seats else "token_budget"
+
+    def _backfill(self, selection: Selection, siblings: Iterable[Iterable[SequenceState]], seats: int) -> None:
+        """Admit surplus choices whose prompt is in the cache, while the front of the queue waits for many blocks.
+
+        Later they might have to compute it again. They delay no one, since they are paused once that would make room.
+        """
+        pool, revived = self._pool, set[int]()
+        free = pool.available - pool.promised
+        free -= sum(pool.cost_of_start(each, *start, revived) for each, start in selection.admitted.items())
+        for call in siblings:
+            for sequence in (each for each in call if each not in selection.admitted):
+                hits = pool.match(sequence)
+                if sequence.planned + pool.block_size < len(sequence.request.prompt):
+                    break
+                charge = pool.blocks_for(self._policy.charge(sequence))
+                free -= pool.cost_of_start(sequence, hits, charge, revived)
+                if free < 0 or len(selection.admitted) == seats:
+                    return
+                selection.admitted[sequence] = hits, charge
 
     def _reach(self, budget: int, selection: Selection, seats: int) -> int:
         """How much further the walk must go to someone whose whole context may fit the last few tokens, or 0."""

@@ -1,7 +1,7 @@
 """The KV blocks: who holds them, who is promised them, and which are kept as a prefix cache."""
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from hashlib import blake2b, sha256
 
@@ -83,6 +83,12 @@ class BlockPool:
         revived |= idle
         windows = sum(min(charge, self._most_held(sequence, group)) for group in self._sliding)
         return charge * len(self._whole) - len(shared) + len(idle) + windows
+
+    def freed_by(self, sequence: SequenceState, let_go: Counter[int]) -> int:
+        """The blocks and promises that pausing it would give back. `let_go` counts the holds given up so far."""
+        blocks = [block for table in sequence.tables for block in table if block != NO_BLOCK]
+        let_go.update(blocks)
+        return sequence.promised + sum(let_go[block] == self._holders[block] for block in blocks)
 
     def might_need_only(self, sequence: SequenceState, tokens: int) -> bool:
         """A quick test for `match`: if false, a waiting sequence has more than `tokens`, under a block, to compute."""

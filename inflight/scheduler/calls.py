@@ -1,6 +1,7 @@
 """Which sequences are within their call's share of the seats."""
 
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
 
 from inflight.scheduler.sequence import SequenceState
 
@@ -16,6 +17,9 @@ class Calls:
     @property
     def any_surplus(self) -> bool:
         return bool(self._surplus)
+
+    def surplus_of(self, call: str) -> Iterable[SequenceState]:
+        return self._surplus.get(call, ())
 
     def add(self, sequence: SequenceState) -> None:
         call = sequence.request.call

@@ -7,7 +7,7 @@ from inflight.scheduler.admission import Admission, Selection
 from inflight.scheduler.blocks import BlockPool
 from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.policy import State
-from inflight.scheduler.preemption import newest_surplus, next_to_yield
+from inflight.scheduler.preemption import newest_surplus, yielding
 from inflight.scheduler.roster import Roster
 from inflight.scheduler.sequence import SequenceState
 from inflight.scheduler.settings import Limits, SchedulingSettings
@@ -63,16 +63,16 @@ class Planner:
         paused: list[SequenceState] = []
         while True:
             full = sum(map(pool.missing, needy)) > pool.available or len(roster.running) > limits.max_batch_size
-            victim = None if full or not all(each.yielded for each in paused) else self._next_to_yield()
-            if not full and not victim:
+            victims = [] if full or not all(each.yielded for each in paused) else self._yielding()
+            if not full and not victims:
                 break
             if in_flight:
                 return None  # a victim's blocks may not be reused until that step is done
-            victim = victim or newest_surplus(roster.running) or self._policy.victim(roster.running)
-            roster.pause(victim, now, yielded=not full)
-            paused.append(victim)
+            for victim in victims or [newest_surplus(roster.running) or self._policy.victim(roster.running)]:
+                roster.pause(victim, now, yielded=not full)
+                paused.append(victim)
             generating, needy, held = (
-                [each for each in group if each is not victim] for group in (generating, needy, held)
+                [each for each in group if each.seat >= 0] for group in (generating, needy, held)
             )
 
         positions = [each.planned for each in generating]
@@ -84,7 +84,7 @@ class Planner:
             if sequence.room > sequence.charge * pool.block_size:
                 roster.recharge(sequence)
 
-        selection, served = self._choose(generating, not all(each.yielded for each in paused), in_flight, now)
+        selection, served = self._choose(generating, paused, in_flight, now)
         for sequence in paused:  # only now, so that none takes back the room that it has just given up
             roster.enqueue(sequence)
         selection.causes |= dict.fromkeys(held, "grammar")
@@ -100,11 +100,11 @@ class Planner:
         step = self._step(number, sequences, positions[:served], selection, starts, new_blocks)
         return Flight(step, sequences, now, [each.id for each in paused], in_flight_keys)
 
-    def _next_to_yield(self) -> SequenceState | None:
-        return next_to_yield(self._limits, self._policy, self._roster, self._pool)
+    def _yielding(self) -> list[SequenceState]:
+        return yielding(self._limits, self._policy, self._roster, self._pool)
 
     def _choose(
-        self, generating: list[SequenceState], paused: bool, in_flight: Flight | None, now: float
+        self, generating: list[SequenceState], paused: list[SequenceState], in_flight: Flight | None, now: float
     ) -> tuple[Selection, int]:
         """The step's contexts, and how many of those `generating` it serves."""
         roster, budget = self._roster, self._limits.max_num_tokens
@@ -116,7 +116,8 @@ class Planner:
             budget=budget if contexts_first else budget - served,
             seats=self._limits.max_batch_size - len(roster.running) - len(roster.leaving),
             alone=not generating,
-            paused=paused,
+            paused=not all(each.yielded for each in paused),
+            siblings=() if paused else roster.waiting_siblings(),
             in_flight_keys=in_flight.in_flight_keys if in_flight else (),
             now=now,
         )

@@ -1,6 +1,7 @@
 """Who waits and who runs, and each move between the two: arriving, starting, pausing and leaving."""
 
 import heapq
+from collections.abc import Iterator
 from itertools import count
 
 from inflight.scheduler.blocks import BlockPool
@@ -47,6 +48,11 @@ class Roster:
     @property
     def waiting(self) -> int:
         return len(self.sequences) - len(self.running)
+
+    def waiting_siblings(self) -> Iterator[Iterator[SequenceState]]:
+        """For each call that has a sequence running, its surplus sequences in the queue."""
+        for call in dict.fromkeys(each.request.call for each in self.running) if self.calls.any_surplus else ():
+            yield filter(self._is_queued, self.calls.surplus_of(call))
 
     def enqueue(self, sequence: SequenceState) -> None:
         if sequence not in self.held:

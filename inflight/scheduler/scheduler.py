@@ -144,8 +144,9 @@ class Scheduler:
             each.request.whole and each.context_end > limits.max_num_tokens for each in self._roster.sequences.values()
         ):
             raise InflightError("An input that cannot be chunked is longer than that max_num_tokens: try again later.")
-        if settings.policy != self.settings.policy:
+        if changes_policy := settings.policy != self.settings.policy:
             self._policy = PolicyGuard(load_policy(settings.policy), self._log.policy_error)
+        if changes_policy or limits.max_batch_size != self.limits.max_batch_size:
             self._policy.show(state_of(settings, limits, now, len(self._roster.queue), Work()))
             self._roster.follow(self._policy)
         self.settings, self.limits, self._pool.step_tokens = settings, limits, limits.max_num_tokens

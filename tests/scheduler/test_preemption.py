@@ -58,6 +58,29 @@ def test_a_large_call_keeps_its_share_under_a_load_that_never_lets_up():
     assert all(tokens_of(updates, each.id) == answer(each) for each in crowd)
 
 
+def test_nobody_is_paused_for_a_newcomer_who_still_would_not_fit(tmp_path):
+    tenants = {id: {"tenant": tenant} for id, tenant in zip("ABCD", "aabc", strict=True)}
+    rows = rows_of("A(8,8) B(8,8) C(8,8) D(44,1)@2", **tenants)
+    steps, _ = run_rows(tmp_path, rows, policy="fair", kv_cache_tokens=48)
+    assert not any(step["paused"] for step in steps)
+
+
+def test_surplus_choices_run_while_their_prompt_is_held_though_another_call_waits_for_blocks():
+    loop = toy_loop(policy="balanced", chunking="fcfs", prefix_cache=True, kv_cache_tokens=80)
+    for call in (1, 2):
+        for at in range(6):
+            loop.add(Request(id=f"{call}.{at}", prompt=[call] * 45, max_tokens=3, call=str(call)))
+    drain(loop)
+    assert loop.stats().steps <= 10 and loop.stats().context_tokens == 2 * (45 + 5)
+
+
+def test_the_share_follows_a_change_in_the_seats():
+    loop, _, _ = crowded(policy="balanced", max_batch_size=64)
+    loop.reconfigure({"max_batch_size": 8})
+    loop.add(LATE)
+    assert tokens_of(loop.step(), "late")
+
+
 def test_under_fair_a_tenant_with_no_seat_takes_one_from_the_tenant_with_the_most(tmp_path):
     rows = rows_of("A(4,4) B(4,4) C(4,1)@1", A={"tenant": "a"}, B={"tenant": "a"}, C={"tenant": "c"})
     steps, outcomes = run_rows(tmp_path, rows, policy="fair", max_batch_size=2)

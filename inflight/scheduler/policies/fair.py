@@ -20,10 +20,17 @@ class Fair(LikelyNeed):
         self._prompts: Counter[str] = Counter()  # by tenant, those that wait included
         self._outputs: Counter[str] = Counter()
         self._open: dict[str, tuple[str, int]] = {}  # by request: its tenant, and that one's prompt tokens before it
+        self._were_surplus: set[str] = set()
         self._floor = 0  # the service of the tenant that was last chosen
 
     def order(self, request: RequestView) -> float:
-        return math.inf if request.surplus else self._service_before(request)
+        if request.surplus:
+            self._were_surplus.add(request.id)
+            return math.inf
+        if request.id in self._were_surplus and request.cached_tokens > request.context_left:
+            # A choice of a prompt that has had its turn: at the end of the line it would lose that from the cache.
+            self._open.setdefault(request.id, (request.tenant, self._floor - 2 * self._outputs[request.tenant]))
+        return self._service_before(request)
 
     def _service_before(self, request: RequestView) -> int:
         """The service that its tenant will have had when its turn comes."""
@@ -52,6 +59,7 @@ class Fair(LikelyNeed):
     def finished(self, request: RequestView, reason: str) -> None:
         super().finished(request, reason)
         self._open.pop(request.id, None)
+        self._were_surplus.discard(request.id)
         if len(self._prompts) > len(self._open) + self.REMEMBERED:
             for tenant in self._prompts.keys() - {tenant for tenant, _ in self._open.values()}:
                 del self._prompts[tenant], self._outputs[tenant]
