@@ -7,9 +7,11 @@ import threading
 import time
 import weakref
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 from inflight.engine.build import build_loop
+from inflight.engine.frontend.calls import Call, OpenSequences
 from inflight.engine.frontend.choice import Choice
 from inflight.engine.frontend.encoders import Embedding, EncoderFrontend, Overflow, Ranked
 from inflight.engine.frontend.frontend import Frontend, Messages, Prompt, RequestOptions, listed
@@ -20,10 +22,9 @@ from inflight.engine.outputs import Output, join_into
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError, RequestError
 from inflight.params import SamplingParams
-from inflight.scheduler.request import Update
+from inflight.scheduler.request import FinishReason, Update
 
 Params = SamplingParams | Sequence[SamplingParams] | None  # for all prompts, or one for each
-Unread = list[Output | InflightError]
 
 
 class LLM:
@@ -31,13 +32,14 @@ class LLM:
 
     def __init__(self, model: str | EngineSettings | None = None, **settings: Any) -> None:
         self.settings = EngineSettings.given(model, settings)
-        self.front = Frontend(self.settings)
+        this = weakref.proxy(self)  # a cycle would keep the weights in memory after the last use of this LLM
+        self.front = Frontend(self.settings, lambda: this._status)
         self._grammars = GrammarPool(self.front.vocabulary)
-        self._turn = threading.RLock()
-        self._open: dict[str, tuple[Choice, Unread]] = {}  # by sequence, each with its call's unread deltas
+        self._lock = threading.RLock()
+        self._open = OpenSequences()
         self._loop: Loop | None = build_loop(self.settings.for_loop(), self._grammars)
         self._closed_because = "This LLM has been closed: make a new one."
-        self.front.limits = self.loop.limits
+        self._status = self.loop.status()
         _instances.add(self)
 
     @property
@@ -84,41 +86,20 @@ class LLM:
         encoding = EncoderFrontend(self.front, overflow).rerank(query, documents, top_n)
         return encoding.ranking(self._run(encoding.choices))
 
-    def _run(self, choices: Sequence[Choice]) -> Generator[Output, None, None]:
-        unread: Unread = []
-        unfinished = len(choices)
-        try:
-            self._add(choices, unread)
-            while unfinished:
-                with self._turn:
-                    if not unread:
-                        self._step()
-                    batch, unread[:] = unread[:], []
-                for delta in batch:
-                    if isinstance(delta, InflightError):
-                        raise delta
-                    unfinished -= delta.finish_reason is not None
-                    yield delta
-        finally:
-            with self._turn, uninterrupted():
-                for choice in choices:
-                    if self._open.pop(choice.request.id, None):
-                        self.loop.end(choice.request.id)
-
     def reconfigure(self, **values: Any) -> dict[str, Any]:
         """Change the policy or budgets. Returns the settings in force."""
-        with self._turn:
-            in_force = self.loop.reconfigure(values)
-        self.front.follow(in_force)
-        return in_force
+        with self._lock:
+            self.loop.reconfigure(values)
+            self._status = self.loop.status()
+            return self._status.settings
 
     def close(self) -> None:
         """Give back the model's memory. On a GPU the next engine needs it."""
-        with self._turn:
+        with self._lock:
             if self._loop:
                 self._loop.close()
             self._loop = None
-            self._open.clear()
+            self._open.abort_all(lambda: InflightError(self._closed_because))
             self._grammars.close()
         gc.collect()
         if torch := sys.modules.get("torch"):
@@ -147,54 +128,55 @@ class LLM:
                 raise RequestError(f"Prompt {number}: {error}", error.param, error.code) from None
         return choices
 
-    def _add(self, choices: Sequence[Choice], unread: Unread) -> None:
-        with self._turn:
-            with uninterrupted():
-                for choice in choices:
-                    self.loop.add(choice.request)
-                    self._open[choice.request.id] = choice, unread
-            compiling = True
-            while compiling:  # so that a faulty grammar raises before any work is done
+    def _run(self, choices: Sequence[Choice]) -> Generator[Output, None, None]:
+        with ExitStack() as on_leaving:
+            with self._lock:
                 with uninterrupted():
-                    compiling = self._grammars.compile_some()
+                    call = Call(choices, self._open, self._end)
+                    on_leaving.callback(self._abort, call)
+                    for choice in choices:
+                        self.loop.add(choice.request)
+                compiling = True
+                while compiling:  # so that a faulty grammar raises before any work is done
+                    with uninterrupted():
+                        compiling = self._grammars.compile_some()
+            while deltas := self._read(call):
+                yield from deltas
 
-    def _after_fork(self) -> None:
-        """In the child, where the parent's other threads are gone, and its grammars' processes are not ours."""
-        within_step = not self._turn.acquire(blocking=False)
-        self._turn = threading.RLock()
-        self._grammars.close()
-        if within_step:
-            self._loop = None
-            self._closed_because = "This process was forked while another thread used the LLM: make a new one."
-        while self._open:
-            id, (_, unread) = self._open.popitem()
-            unread.append(InflightError("This call belongs to the process from which this one was forked."))
-            if self._loop:
-                self._loop.end(id)
+    def _read(self, call: Call) -> list[Output]:
+        """Run steps until the call has deltas, unless another thread's steps made some. Empty once it has finished."""
+        while True:
+            with self._lock:
+                if (ready := call.ready()) or not call.unfinished:
+                    return call.take(ready)
+                self._step()
 
     def _step(self) -> None:
         if wake_time := self.loop.wake_time:
             time.sleep(max(0.0, wake_time - time.monotonic()))
         with uninterrupted():
             try:
-                self._deliver(self.loop.step())
+                self._open.deliver(self.loop.step())
             except BaseException:
                 self.close()  # cut off within a step, the loop would give wrong answers
                 raise
 
-    def _deliver(self, updates: list[Update]) -> None:
-        for update in updates:  # which grows by the sequences that stop strings end
-            if update.id not in self._open:
-                continue
-            choice, unread = self._open[update.id]
-            if update.error:
-                unread.append(update.error)
-            else:
-                unread.append(choice.absorb(update))
-            if update.finish_reason:
-                del self._open[update.id]
-            elif choice.stopped and (last := self.loop.end(update.id, "stop")):
-                updates.append(last)
+    def _abort(self, call: Call) -> None:
+        with self._lock, uninterrupted():
+            call.abort()
+
+    def _end(self, id: str, reason: FinishReason) -> Update | None:
+        return self._loop.end(id, reason) if self._loop else None
+
+    def _after_fork(self) -> None:
+        """In the child, where the parent's other threads are gone, and its grammars' processes are not ours."""
+        within_step = not self._lock.acquire(blocking=False)
+        self._lock = threading.RLock()
+        self._grammars.close()
+        if within_step:
+            self._loop = None
+            self._closed_because = "This process was forked while another thread used the LLM: make a new one."
+        self._open.abort_all(lambda: InflightError("This call belongs to the process from which this one was forked."))
 
 
 def _after_fork() -> None:

@@ -3,13 +3,13 @@
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from inflight.engine.runners.interface import Masks, Runner
 from inflight.errors import RequestError
 from inflight.scheduler.request import FinishReason, Request, Update
 from inflight.scheduler.scheduler import Scheduler
-from inflight.scheduler.settings import Limits, SchedulingSettings
+from inflight.scheduler.settings import Chunking, Limits, SchedulingSettings
 from inflight.scheduler.stats import Stats
 from inflight.scheduler.step import Step
 
@@ -32,6 +32,15 @@ class Grammars(Protocol):
 
     def advance(self, updates: Sequence[Update]) -> None:
         """Hears every update."""
+
+
+class LoopStatus(NamedTuple):
+    """What a frontend needs to know of its loop."""
+
+    limits: Limits
+    chunking: Chunking
+    settings: dict[str, Any]  # those in force, as JSON values
+    description: str  # the runner's
 
 
 class Loop:
@@ -112,6 +121,10 @@ class Loop:
         self._held = False
         self._scheduler.reconfigure(values, self._now())
         return self._scheduler.describe()
+
+    def status(self) -> LoopStatus:
+        scheduler = self._scheduler
+        return LoopStatus(scheduler.limits, scheduler.settings.chunking, scheduler.describe(), self.runner.description)
 
     def reset_prefix_cache(self) -> None:
         self._scheduler.reset_prefix_cache()

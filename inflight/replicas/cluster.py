@@ -1,103 +1,120 @@
-"""Starting or joining Ray, and deploying replicas on it. Ray is imported only once its environment is set."""
+"""Starting or joining Ray, and running actors on it. No other file imports Ray."""
 
+import contextlib
 import logging
 import os
 import secrets
+import signal
+from collections.abc import Awaitable
 from dataclasses import replace
-from importlib.util import find_spec
-from typing import Any
-from unittest import mock
+from typing import Any, TypeVar
+
+import psutil
 
 from inflight.engine.build import LoopSettings
-from inflight.errors import InflightError
+from inflight.errors import EngineError, InflightError
+from inflight.replicas.replica import Replica
 
+# Ray reads these on import. Despite its name, the second keeps a new Ray on loopback, and keeps Ray from probing a
+# public address to learn its own.
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+try:
+    import ray
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+except ImportError:
+    raise InflightError("Replicas need Ray: install the extra, as in pip install '.[replicas]'.") from None
+
+T = TypeVar("T")
 OBJECT_STORE_BYTES = 256 << 20  # only large messages pass through it
-CALLS_AT_ONCE = 100_000  # Ray's default is 5, and the frontend keeps its own queue limit
 
 
-def start_ray(address: str | None) -> None:
-    """Call it on the main thread: Ray's processes die with the thread that started them."""
-    if find_spec("ray") is None:
-        raise InflightError(
-            "Replicas need Ray Serve: install inflight with its extra, as in pip install '.[replicas]'."
+class LocalRay(Node):  # type: ignore[misc]
+    """What `ray.init()` would start, less what would query cloud metadata addresses.
+
+    Make it on the main thread: Ray's processes die with the thread that started them.
+    """
+
+    def __init__(self) -> None:
+        if not hasattr(Node, "start_api_server"):
+            raise InflightError(f"Ray {ray.__version__} is not supported: pip install '.[replicas]' gets one that is.")
+        ensure_token_if_auth_enabled()
+        params = RayParams(
+            include_dashboard=False,
+            no_monitor=True,  # the autoscaler
+            object_store_memory=OBJECT_STORE_BYTES,
+            resources={"TPU": 0},  # Ray asks the metadata server about any TPU that it finds
         )
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    # Despite its name, this keeps a new Ray on loopback, and Ray from probing a public address to learn its own.
-    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")  # Serve warns of its own calls
-    import ray.serve
+        # systemd sends SIGTERM to every process of a service. Ray's inherit this mask, and so outlast the drain.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            super().__init__(params, head=True, shutdown_at_exit=False)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    try:
-        if address:
-            ray.init(address, logging_level=logging.ERROR)
-            return
-        # Even with the dashboard and the statistics off, this process would query cloud metadata addresses.
-        with mock.patch("ray._private.node.Node.start_api_server"):
-            ray.init(
-                "local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, logging_level=logging.ERROR
-            )
-    except (OSError, ValueError, RuntimeError) as error:
-        doing = f"join Ray at --ray-address {address}" if address else "start Ray"
-        raise InflightError(f"Cannot {doing}: {' '.join(str(error).split())}") from error
+    def start_api_server(self, **_: Any) -> None:
+        """Not started: even with the dashboard and the statistics off, this process queries metadata addresses."""
+
+    def stop(self) -> None:
+        """Ray's agents are the raylet's children, and would outlive it by a minute."""
+        agents = [each for _, process in self.live_processes() for each in psutil.Process(process.pid).children()]
+        self.kill_all_processes(check_alive=False)
+        for agent in agents:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                agent.kill()
 
 
-class Deployment:
-    """One frontend's replicas, under a name of their own."""
+class Cluster:
+    """The Ray at `address`, or a new one. Ray ends the actors when this process ends, however it ends."""
 
     def __init__(self, settings: LoopSettings, count: int, address: str | None) -> None:
         if settings.device not in (None, "cpu", "cuda"):
             raise InflightError("With replicas, --device must be cpu or cuda: choose GPUs by CUDA_VISIBLE_DEVICES.")
         if "://" in (address or ""):
             raise InflightError("--ray-address takes the head's HOST:PORT, and this machine must be one of its nodes.")
-        start_ray(address)
-        from ray import serve
+        try:
+            self._own = None if address else LocalRay()
+            ray.init(self._own.address if self._own else address, logging_level=logging.ERROR)
+        except (OSError, ValueError, RuntimeError) as error:
+            doing = f"join Ray at --ray-address {address}" if address else "start Ray"
+            raise InflightError(f"Cannot {doing}: {' '.join(str(error).split())}") from error
+        try:
+            resources = _resources(settings, count, can_grow=self._own is None)
+        except InflightError:
+            self.close()
+            raise
+        self._settings = replace(settings, device="cuda" if resources["num_gpus"] else "cpu")
+        self._actor_class = ray.remote(scheduling_strategy="SPREAD", **resources)(Replica)
 
-        from inflight.replicas.replica import Replica
-        from inflight.replicas.router import ByName
+    def start_replica(self) -> Any:
+        """A handle on a `Replica`, which starts once the cluster has resources for it."""
+        if log := self._settings.step_log:
+            log = log.with_suffix(f".{secrets.token_hex(4)}{log.suffix}")
+        return self._actor_class.remote(replace(self._settings, step_log=log))
 
-        self._name, self._shared = f"inflight-{secrets.token_hex(4)}", address is not None
-        resources = _resources(settings, count, can_grow=self._shared)
-        quiet = {"log_level": "ERROR", "enable_access_log": False}
-        serve.start(proxy_location="Disabled", logging_config=quiet)
-        application = serve.deployment(
-            num_replicas=count,
-            ray_actor_options=resources,
-            max_ongoing_requests=CALLS_AT_ONCE,
-            request_router_config=serve.config.RequestRouterConfig(request_router_class=ByName),
-            health_check_period_s=1,
-            graceful_shutdown_wait_loop_s=0.1,
-            graceful_shutdown_timeout_s=5,
-            logging_config=quiet,
-        )(Replica).bind(replace(settings, device="cuda" if resources["num_gpus"] else "cpu"))
-        target = serve.RunTarget(application, self._name, route_prefix=None)
-        self.handle: Any = serve.run_many([target], wait_for_applications_running=False)[0]
-
-    def failure(self) -> str | None:
-        """Why Ray will start no more replicas, if that is so."""
-        from ray import serve
-
-        status = serve.status().applications.get(self._name)
-        if status is None:
-            return "The replicas were deleted from the Ray cluster."
-        causes = " ".join(each.message for each in status.deployments.values())
-        return (
-            f"Ray cannot start the replicas: {causes or status.message}" if status.status == "DEPLOY_FAILED" else None
-        )
+    def kill(self, actor: Any) -> None:
+        ray.kill(actor)
 
     def close(self) -> None:
-        import ray
-        from ray import serve
-
-        if self._shared:
-            serve.delete(self._name, _blocking=False)
         ray.shutdown()
+        if self._own:
+            self._own.stop()
+
+
+async def result_of(call: Awaitable[T]) -> T:
+    """An actor's answer, or its error without the traceback that Ray wraps it in."""
+    try:
+        return await call
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), InflightError):
+            raise cause from None
+        raise EngineError(f"Ray lost the replica: {type(cause or error).__name__}.") from error
 
 
 def _resources(settings: LoopSettings, count: int, can_grow: bool) -> dict[str, int]:
-    """Of one replica. Ray sets OMP_NUM_THREADS to its CPUs, and that is how replicas divide the cores."""
-    import ray
-
+    """What one replica gets. Ray sets OMP_NUM_THREADS to its CPUs, and that is how replicas divide the cores."""
     if settings.cost_profile():
         return {"num_cpus": 0, "num_gpus": 0}
     gpus = int(ray.cluster_resources().get("GPU", 0))

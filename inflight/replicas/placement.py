@@ -8,12 +8,12 @@ from typing import TypeVar
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import Limits
 
-PIECE = 16  # tokens. So many in a replica's cache make up for one more sequence there
-SLACK = 8  # sequences by which a replica may pass one and a half times the load of the least busy
+PIECE = 16  # the shortest piece, in tokens. So many cached tokens outweigh one more open sequence
+SLACK = 8  # a replica takes no more once it has this many sequences over 1.5 times those of the least busy
 
 
 def pieces(request: Request, output: Sequence[int] = ()) -> list[tuple[int, int]]:
-    """The key and length of each piece. A key stands for all the tokens so far, and later pieces are longer."""
+    """Cut the tokens into pieces of growing length. Each is a hash of all tokens up to its end, and its length."""
     tokens, key, start, found = (*request.prompt, *output), hash(request.cache_salt), 0, []
     while not request.whole and (end := start + max(PIECE, start // 8)) <= len(tokens):
         key = hash((key, tokens[start:end]))
@@ -22,8 +22,8 @@ def pieces(request: Request, output: Sequence[int] = ()) -> list[tuple[int, int]
     return found
 
 
-class Place:
-    """What the frontend knows of a replica."""
+class ReplicaLoad:
+    """What the frontend knows of a replica: its open sequences, and the prefixes that it has probably cached."""
 
     def __init__(self, limits: Limits, caches: bool) -> None:
         self.limits = limits
@@ -43,19 +43,19 @@ class Place:
         return len(self.open) - held / PIECE
 
 
-P = TypeVar("P", bound=Place)
+P = TypeVar("P", bound=ReplicaLoad)
 
 
-def place(requests: Sequence[Request], places: Sequence[P]) -> Iterator[tuple[P, Request]]:
-    """Open the sequences of one call. They are spread even if they share a prefix, since they wait for each other."""
+def place(requests: Sequence[Request], replicas: Sequence[P]) -> Iterator[tuple[P, Request]]:
+    """Choose a replica for each sequence of a call. They are spread even if they share a prefix, to finish sooner."""
     taken: Counter[P] = Counter()
     for request in requests:
-        prefix, least = pieces(request), min(len(each.open) for each in places)
+        prefix, least = pieces(request), min(len(each.open) for each in replicas)
         chosen = min(
-            (each for each in places if len(each.open) <= 1.5 * least + SLACK),
+            (each for each in replicas if len(each.open) <= 1.5 * least + SLACK),
             key=lambda each: (
                 len(each.open) >= each.limits.max_batch_size,
-                taken[each] >= len(requests) / len(places),
+                taken[each] >= len(requests) / len(replicas),
                 each.cost(prefix),
             ),
         )

@@ -36,7 +36,7 @@ class Scheduler:
         about: Mapping[str, Any] | None = None,
     ) -> None:
         """`reconfigure` may raise the budgets up to `ceiling`. `about` is more for the step log's first line."""
-        self.settings = replace(settings, max_num_tokens=limits.max_num_tokens, max_batch_size=limits.max_batch_size)
+        self.settings = settings
         self.limits = limits
         self._ceiling = ceiling or limits
         self._first_policy = settings.policy
@@ -136,10 +136,9 @@ class Scheduler:
         """Change the policy or budgets from the next step on. On an error, nothing changes."""
         if not values:
             return
-        settings = self.settings.changed(values)
+        settings, limits = self.settings.changed(values, self.limits, self._ceiling)
         if isinstance(settings.policy, str) and ":" in settings.policy and settings.policy != self._first_policy:
             raise InflightError("A running engine takes a policy by its registered name, not from a file.")
-        limits = settings.within(self._ceiling)
         if any(
             each.request.whole and each.context_end > limits.max_num_tokens for each in self._roster.sequences.values()
         ):

@@ -105,20 +105,17 @@ class SchedulingSettings(Settings):
             windows=defaults.windows,
         )
 
-    def changed(self, values: Mapping[str, Any]) -> Self:
-        """With new `values`, in any of their spellings."""
+    def changed(self, values: Mapping[str, Any], limits: Limits, ceiling: Limits) -> tuple[Self, Limits]:
+        """These settings and `limits` with new `values`, in any spelling. The runner's buffers hold `ceiling`."""
         changes = self._canonical(values)
         if fixed := [name for name in changes if name not in CHANGEABLE]:
             raise InflightError(f"{fixed[0]} cannot change while serving. These can: {', '.join(CHANGEABLE)}.")
-        return replace(self, **changes)
-
-    def within(self, ceiling: Limits) -> Limits:
-        """The budgets on a runner whose buffers were made for `ceiling`."""
-        budgets = {name: getattr(self, name) or getattr(ceiling, name) for name in ("max_num_tokens", "max_batch_size")}
+        settings = replace(self, **changes)
+        budgets = {name: getattr(settings, name) for name in ("max_num_tokens", "max_batch_size") if name in changes}
         for name, value in budgets.items():
             if value > getattr(ceiling, name):
                 raise InflightError(f"{name} cannot pass {getattr(ceiling, name)} while serving: restart with more.")
-        return replace(ceiling, **budgets)
+        return settings, replace(limits, **budgets)
 
 
 def check_fits(request: Request, limits: Limits, chunking: Chunking) -> None:

@@ -70,12 +70,12 @@ class AnswerResponse(Response):
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ending_with_client(receive, self._answer.generation.abort):
+        with ending_with_client(receive, self._answer.call.abort):
             if not self._answer.view.body.stream:
                 await Response(await self._answer.whole(), media_type=JsonResponse.media_type)(scope, receive, send)
                 return
-            if self._answer.generation.choices[0].request.grammar is not None:
-                await self._answer.generation.peek()  # a grammar that does not compile gets a status of its own
+            if self._answer.call.choices[0].request.grammar is not None:
+                await self._answer.call.peek()  # a grammar that does not compile gets a status of its own
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             async for events in self._answer.stream():
                 await send({"type": "http.response.body", "body": events, "more_body": True})

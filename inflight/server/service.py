@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from inflight.engine.async_engine import AsyncEngine, Generation
+from inflight.engine.async_engine import AsyncCall, AsyncEngine
 from inflight.engine.frontend.choice import Choice
 from inflight.engine.frontend.frontend import RequestOptions
 from inflight.engine.outputs import Output, answer_bytes
@@ -35,15 +35,15 @@ class Caller:
 class Answer:
     """A request under way."""
 
-    def __init__(self, view: View, generation: Generation, caller: Caller, service: "Service") -> None:
+    def __init__(self, view: View, call: AsyncCall, caller: Caller, service: "Service") -> None:
         self.view = view
-        self.generation = generation
+        self.call = call
         self._arrival = caller.arrival
         self._metrics, self._off_loop = service.metrics, service.engine.off_loop
 
     async def whole(self) -> bytes:
         outputs: dict[int, Output] = {}
-        while batch := await self.generation.read(whole=True):
+        while batch := await self.call.read(whole=True):
             for output in batch:
                 self._count(output)
                 outputs[output.index] = output
@@ -52,7 +52,7 @@ class Answer:
 
     async def stream(self) -> AsyncIterator[bytes]:
         try:
-            while batch := await self.generation.read():
+            while batch := await self.call.read():
                 events: list[bytes] = []
                 for delta in batch:
                     self._count(delta)
@@ -71,7 +71,7 @@ class Answer:
     def _count(self, delta: Output) -> None:
         self.view.count(delta)
         if delta.finish_reason:
-            self._metrics.finished(self._arrival, self.generation.choices[delta.index], delta)
+            self._metrics.finished(self._arrival, self.call.choices[delta.index], delta)
 
 
 class Service:
@@ -98,7 +98,7 @@ class Service:
         view, choices = await self.engine.off_loop(len(raw), lambda: self._prepare(kind, raw, caller))
         return Answer(view, self.submit(choices), caller, self)
 
-    def submit(self, choices: list[Choice]) -> Generation:
+    def submit(self, choices: list[Choice]) -> AsyncCall:
         if self.engine.queue_is_full(self.settings.max_queue_size):
             message = f"The queue is full (--max-queue-size {self.settings.max_queue_size}). Try again shortly."
             raise HttpError(429, message, code="queue_full")

@@ -18,7 +18,7 @@ class ServerSettings(EngineSettings):
     public_metrics: bool = setting(False, "Let /metrics be read without a key, as gateways and Prometheus do.")
     allowed_host: tuple[str, ...] = setting((), "A name of this server to trust beside localhost; repeatable.")
     allowed_origin: tuple[str, ...] = setting((), "A web origin whose pages may call the server (CORS); repeatable.")
-    replicas: int = setting(1, "Engines behind this server, on Ray Serve.", minimum=1)
+    replicas: int = setting(1, "Engines behind this server, on Ray.", minimum=1)
     ray_address: str | None = setting(None, "Run the replicas on this Ray cluster: HOST:PORT, or auto.")
     max_queue_size: int = setting(
         4096, "Waiting sequences, for each replica, at which new requests get 429.", minimum=0

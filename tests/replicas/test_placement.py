@@ -2,7 +2,7 @@ import itertools
 import random
 from collections import Counter
 
-from inflight.replicas.placement import SLACK, Place, pieces, place
+from inflight.replicas.placement import SLACK, ReplicaLoad, pieces, place
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import Limits
 
@@ -11,7 +11,7 @@ IDS = itertools.count()
 
 def places(count, seats=128, cache=4096, caches=True):
     limits = Limits(max_num_tokens=512, max_batch_size=seats, max_seq_len=cache, block_size=16, kv_cache_tokens=cache)
-    return [Place(limits, caches) for _ in range(count)]
+    return [ReplicaLoad(limits, caches) for _ in range(count)]
 
 
 def text(seed, length=200):

@@ -40,10 +40,6 @@ def server():
     keys = "--api-key", "key", "--admin-key", "key"
     with Server(folder, "--replicas", 2, "--step-time", 0.01, *limits, *keys, key="key") as it:
         yield it
-        started = processes(it)
-        it.process.terminate()
-        assert it.process.wait(60) == 0
-        wait_for(lambda: not any(map(command_of, started)))
 
 
 def test_ray_listens_on_loopback_alone_and_leaves_out_the_process_that_queries_clouds(server):
@@ -126,3 +122,24 @@ def test_without_any_replica_the_server_says_so_until_they_return_with_the_setti
     wait_for_both(server)
     assert server.http.get("/admin/scheduler").json()["max_num_tokens"] == 77
     assert server.post(COMPLETIONS, prompt="Go", structured_outputs={"regex": "a+"}, max_tokens=2)["choices"]
+
+
+def test_a_suspended_engine_is_replaced(server):
+    stuck = engines(server)[0]
+    stuck.suspend()
+    wait_for(lambda: not command_of(stuck))
+    wait_for_both(server)
+
+
+def test_sigterm_to_every_process_lets_streams_finish_and_leaves_no_process(server):
+    """It ends the shared server, so it comes last."""
+    started = processes(server)
+    with ThreadPoolExecutor() as threads:
+        streams = [threads.submit(server.stream, COMPLETIONS, **ENDLESS | {"max_tokens": 300}) for _ in range(2)]
+        server.wait_until(running=2)
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        assert [each.result()[-1] for each in streams] == ["[DONE]"] * 2
+    assert server.process.wait(60) == 0
+    wait_for(lambda: not any(map(command_of, started)))

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jsonschema
 import pytest
@@ -29,8 +30,7 @@ def family(request, tmp_path_factory):
     template, call = TEMPLATES[request.param]
     folder = Path(tmp_path_factory.mktemp("held"))
     pieces = save_sentencepiece_model(folder, template)
-    frontend = Frontend(EngineSettings(model=str(folder)))
-    frontend.limits = SimpleNamespace(max_seq_len=4000)
+    frontend = Frontend(EngineSettings(model=str(folder)), lambda: Mock(limits=Mock(max_seq_len=4000)))
     return SimpleNamespace(chat=Chat(frontend), call=call, pieces=pieces, tokenizer=LLTokenizer(*frontend.vocabulary()))
 
 

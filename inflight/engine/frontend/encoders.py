@@ -65,7 +65,7 @@ class Encoding:
 class EncoderFrontend:
     """Prepares one call. Every input is checked before any runs. `window` narrows the model's own.
 
-    `check_size` hears the windows and tokens so far, as they grow, and may raise.
+    `check_size` is called with the numbers of windows and tokens so far, and may raise.
     """
 
     def __init__(
@@ -177,6 +177,6 @@ class EncoderFrontend:
         self._check_size(len(self._windows), self._token_count)
 
     def _encoding(self, most: int | None) -> Encoding:
-        whole, windows = self._frontend.whole, self._windows
-        choices = [whole(index, each.tokens, each.pair_start, self._options) for index, each in enumerate(windows)]
+        choice, windows = self._frontend.encoder_choice, self._windows
+        choices = [choice(index, each.tokens, each.pair_start, self._options) for index, each in enumerate(windows)]
         return Encoding(windows, choices, self._head, most)

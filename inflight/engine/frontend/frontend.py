@@ -1,10 +1,10 @@
-"""What LLM and AsyncEngine share: prompts are checked and turned into the scheduler's requests."""
+"""Checks prompts and turns them into the scheduler's requests, for LLM and AsyncEngine alike."""
 
 import hashlib
 import itertools
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Any, cast
 
 from inflight.engine.frontend.choice import Choice, Stops
 from inflight.engine.frontend.tokenizer import TOKENIZER_FILES, Tokenizer
-from inflight.engine.grammars.fork_server import Vocabulary
+from inflight.engine.grammars.messages import Vocabulary
 from inflight.engine.grammars.rules import grammar_of
+from inflight.engine.loop import LoopStatus
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError, RequestError
 from inflight.models.checkpoints.files import Checkpoint
@@ -45,16 +46,15 @@ class RequestOptions:
 
 
 class Frontend:
-    limits: Limits  # the loop's, once it has started
-
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: EngineSettings, status: Callable[[], LoopStatus]) -> None:
+        """`status` is first called for a request, so a frontend can be made while the model still loads."""
         self.settings = settings
         self.config = load_config(settings)
         self._chat_template = _read_template(settings.chat_template) if settings.chat_template else None
-        self._chunking = settings.chunking
+        self._status = status
         self._ids = itertools.count()
         self._tokenizer: Tokenizer | None = None
-        self.sampling_defaults: dict[str, Any] = {}  # the model's own advice
+        self.sampling_defaults: dict[str, Any] = {}  # from the model's generation_config.json
         self.eos_tokens: list[int] = []
         if self.config.checkpoint:
             self._read_checkpoint(self.config.checkpoint)
@@ -70,6 +70,10 @@ class Frontend:
         self.eos_tokens = [token for token in dict.fromkeys(tokens) if token in range(self.config.vocab_size)]
 
     @property
+    def limits(self) -> Limits:
+        return self._status().limits
+
+    @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError(f"{self.settings.model} has no tokenizer, so it takes and gives only token ids.")
@@ -82,11 +86,6 @@ class Frontend:
         head = self.config.head
         if task != (own := "generate" if head is None else "rerank" if head.reranks else "embed"):
             raise RequestError(f"{self.settings.model} is a model for {TASKS[own]}, not for {TASKS[task]}.", "model")
-
-    def follow(self, in_force: Mapping[str, Any]) -> None:
-        """Take up the loop's settings after a change."""
-        self.limits = Limits.of(in_force)
-        self._chunking = in_force["chunking"]
 
     def vocabulary(self) -> Vocabulary | None:
         if self._tokenizer is None or not self.eos_tokens or self.config.head:
@@ -121,7 +120,8 @@ class Frontend:
         if isinstance(prompt, str):
             if (least := len(prompt) // self.tokenizer.longest_token) > self.limits.max_seq_len:
                 raise self._too_long(f"at least {least}")
-            if self.tokenizer.surely_longer(prompt, 2 * self.limits.max_seq_len):  # a near miss is told its length
+            # Twice the limit, so that the error for a prompt that is only a little too long can give its length.
+            if self.tokenizer.surely_longer(prompt, 2 * self.limits.max_seq_len):
                 raise self._too_long(f"over {2 * self.limits.max_seq_len}")
             prompt = self.tokenizer.encode(prompt, special_tokens) if prompt else []
         if is_empty(prompt):
@@ -165,15 +165,15 @@ class Frontend:
                 reads_cache=params.prompt_logprobs is None,
                 **vars(options),
             )
-            check_fits(request, self.limits, self._chunking)
+            check_fits(request, self.limits, self._status().chunking)
             choices.append(Choice(first_index + len(choices), request, self._tokenizer, stops))
         return choices
 
-    def whole(self, index: int, tokens: list[int], pair_start: int, options: RequestOptions) -> Choice:
+    def encoder_choice(self, index: int, tokens: list[int], pair_start: int, options: RequestOptions) -> Choice:
         """The sequence for an encoder's input."""
         number = str(next(self._ids))
         request = Request(id=number, prompt=tokens, max_tokens=0, whole=True, pair_start=pair_start, **vars(options))
-        check_fits(request, self.limits, self._chunking)
+        check_fits(request, self.limits, self._status().chunking)
         return Choice(index, request, None, None)
 
     def _fitted(self, params: SamplingParams) -> SamplingParams:

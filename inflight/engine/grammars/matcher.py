@@ -1,63 +1,51 @@
 """One grammar's process. llguidance can crash, or take minutes and gigabytes, so nothing else lives here.
 
-The engine sends a grammar with its limits, and then rounds of tokens. Each message gets one `Reply`. When a limit is
-passed the kernel ends the process, and the signal tells which limit it was.
+When a limit is passed the kernel ends the process, and the signal tells which limit it was.
 """
 
 import os
 import resource
 import signal
-import socket
 import time
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import psutil
 
-from inflight.engine.process.channel import messages_from, pack
+from inflight.engine.grammars.messages import Advance, Compile, NextMasks
+from inflight.engine.process.channel import Channel
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MASK_SECONDS = 2  # like all times here, of processor time, so a busy machine fails nothing
-COSTLY_MASK_SECONDS = 0.02  # after which the process gives way to the model's threads
-
-Round = Mapping[str, Sequence[int] | None]  # by sequence: its new tokens, or None once it has ended
+MASK_SECONDS = 2  # of processor time
+COSTLY_MASK_SECONDS = 0.02  # after such a mask the process lowers its priority below the model's threads
 
 
-class Allowance(NamedTuple):
-    seconds: float
-    memory: int
-
-
-class Reply(NamedTuple):
-    masks: dict[str, bytes | str]  # by sequence, the next mask or an error; after compiling, the first under ""
-    memory: int  # bytes beyond those shared with the fork server
-
-
-def serve(engine: socket.socket, tokenizer: "LLTokenizer") -> None:
+def serve(engine: Channel[NextMasks, Compile | Advance], tokenizer: "LLTokenizer") -> None:
     from llguidance import LLMatcher, LLParserLimits
 
-    messages, process = messages_from(engine), psutil.Process()
-    shared = process.memory_info().vms
-    grammar, compiling, running_memory = next(messages)
-    _limit_memory(shared + compiling.memory)
-    signal.setitimer(signal.ITIMER_PROF, compiling.seconds)
-    start = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    process = psutil.Process()
+    shared, first = process.memory_info().vms, engine.receive()
+    assert isinstance(first, Compile)
+    _limit_memory(shared + first.allowance.memory)
+    signal.setitimer(signal.ITIMER_PROF, first.allowance.seconds)
+    start = LLMatcher(tokenizer, first.grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     masks = {"": _mask(start, tokenizer)}
-    _limit_memory(shared + running_memory)
+    _limit_memory(shared + first.running_memory)
     matchers: dict[str, LLMatcher] = {}
     while True:
-        engine.sendall(pack(Reply(masks, process.memory_info().vms - shared)))
-        masks = _advance(matchers, next(messages), start, tokenizer)
+        engine.send(NextMasks(masks, process.memory_info().vms - shared))
+        message = engine.receive()
+        assert isinstance(message, Advance)
+        masks = _advance(matchers, message, start, tokenizer)
 
 
 def _advance(
-    matchers: "dict[str, LLMatcher]", tokens: Round, start: "LLMatcher", tokenizer: "LLTokenizer"
+    matchers: "dict[str, LLMatcher]", message: Advance, start: "LLMatcher", tokenizer: "LLTokenizer"
 ) -> dict[str, bytes | str]:
     masks: dict[str, bytes | str] = {}
     distinct: dict[bytes | str, bytes | str] = {}  # pickle sends an object once, however often it is used
-    for id, new in tokens.items():
+    for id, new in message.tokens.items():
         if new is None:
             matchers.pop(id, None)
             continue

@@ -1,29 +1,29 @@
 """The engine's side of the grammars: a process for each, and the masks that come back.
 
-A step is planned as if its masks will be in time, since they are computed during its forward pass and nearly always
-are. The sequences of a grammar that has kept a step waiting sit steps out instead, until their masks have come.
+Masks are computed during a step's forward pass, and are nearly always in time, so a step is planned as if they will be.
+Once a grammar has kept a step waiting, its sequences are held out of each step until their masks have come.
 """
 
 import select
 import signal
-import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from inflight.engine.grammars.fork_server import ForkServer, Vocabulary
-from inflight.engine.grammars.matcher import MASK_SECONDS, Allowance, Reply
+from inflight.engine.grammars.fork_server import ForkServer
+from inflight.engine.grammars.matcher import MASK_SECONDS
+from inflight.engine.grammars.messages import Advance, Allowance, Compile, NextMasks, Vocabulary
 from inflight.engine.loop import GrammarEvent
-from inflight.engine.process.channel import Unpacker, pack
+from inflight.engine.process.channel import Channel
 from inflight.engine.runners.interface import Masks
 from inflight.errors import RequestError
 from inflight.host import available_memory
 from inflight.scheduler.request import Request, Update
 from inflight.scheduler.step import Step
 
-# Each grammar first gets a short try. One that needs more starts again in a lane of its own, so it delays no usual one.
+# Each grammar first gets a short try. One that needs more starts again in a second queue, and delays no others.
 QUICK, THOROUGH = Allowance(0.5, 64 << 20), Allowance(10.0, 256 << 20)
 COMPILING_AT_ONCE = {QUICK: 2, THOROUGH: 1}
 SLOW_SECONDS, LATE_SECONDS = 0.01, 0.1  # a step's wait that marks a grammar as slow, and the longest that it waits
@@ -44,8 +44,7 @@ class Grammar:
     # While it has a process:
     server: ForkServer | None = None
     number: int = 0
-    channel: socket.socket | None = None
-    unpacker: Unpacker = field(default_factory=Unpacker)
+    channel: Channel[Compile | Advance, NextMasks] | None = None
 
 
 class GrammarPool:
@@ -131,13 +130,13 @@ class GrammarPool:
                 if update.finish_reason:
                     self._forget(update.id)
         for grammar in moved:
-            self._carry_on(grammar)
+            self._send_next(grammar)
 
     def close(self) -> None:
         """Let go of the processes. A later grammar starts new ones."""
         for grammar in self._alive:
             assert grammar.channel
-            grammar.channel.close()
+            grammar.channel.socket.close()
         if self._server:
             self._server.close()
         self._reset()
@@ -168,13 +167,13 @@ class GrammarPool:
                 del unstarted[grammar]
                 try:
                     server = self.start()
-                    grammar.number, grammar.channel = server.start_child()
+                    grammar.number, end = server.start_child()
                 except (RequestError, OSError) as error:
                     self._fail(grammar, str(error))
                     continue
-                grammar.server, grammar.unpacker = server, Unpacker()
+                grammar.server, grammar.channel = server, Channel(end)
                 self._alive.add(grammar)
-                self._send(grammar, (grammar.key[1], allowance, self._budget))
+                self._send(grammar, Compile(grammar.key[1], allowance, self._budget))
 
     def _has_room(self, allowance: Allowance) -> bool:
         """Half of the memory stays free for those that are running to grow into."""
@@ -190,29 +189,29 @@ class GrammarPool:
     def _memory(self) -> int:
         return sum(each.memory + PROCESS_BYTES for each in self._alive)
 
-    def _carry_on(self, grammar: Grammar) -> None:
-        """Send its next round, or deal with a grammar that has lost its last sequence."""
+    def _send_next(self, grammar: Grammar) -> None:
+        """Send it the new tokens. If it has lost its last sequence, keep it for later requests, or drop it."""
         if grammar.key not in self._grammars:
             return
-        busy = grammar.channel is not None and grammar.channel.fileno() in self._busy
+        busy = grammar.channel is not None and grammar.channel.socket.fileno() in self._busy
         if not grammar.sequences and (grammar.first_mask is None or grammar.slow_rounds):
-            self._drop(grammar)  # its work ends with its clients
+            self._drop(grammar)  # nobody waits for its work any more
             return
         if grammar.first_mask is not None and grammar.unsent and not busy:
             grammar.slow_rounds = max(0, grammar.slow_rounds - 1)
             unsent, grammar.unsent = grammar.unsent, {}
-            self._send(grammar, unsent)
+            self._send(grammar, Advance(unsent))
         if not grammar.sequences and grammar in self._alive:
             self._idle[grammar] = None
             if len(self._idle) > MOST_IDLE:
                 self._drop(next(iter(self._idle)))
 
-    def _send(self, grammar: Grammar, message: object) -> None:
+    def _send(self, grammar: Grammar, message: Compile | Advance) -> None:
         assert grammar.channel
-        self._busy[grammar.channel.fileno()] = grammar
-        self._inbox.register(grammar.channel, select.POLLIN)
+        self._busy[grammar.channel.socket.fileno()] = grammar
+        self._inbox.register(grammar.channel.socket, select.POLLIN)
         try:
-            grammar.channel.sendall(pack(message))
+            grammar.channel.send(message)
         except OSError:
             self._died(grammar)
 
@@ -220,20 +219,19 @@ class GrammarPool:
         while self._busy and (ready := self._inbox.poll(1000 * seconds)):
             seconds = 0
             for grammar in [self._busy[descriptor] for descriptor, _ in ready]:
-                if grammar.channel is None:  # another's reply has made it give up its memory
+                if grammar.channel is None:  # it was dropped meanwhile, to free memory for another
                     continue
                 try:
-                    data = grammar.channel.recv(1 << 18)
+                    replies = grammar.channel.receive_ready()
                 except OSError:
-                    data = b""
-                if not data:
                     self._died(grammar)
-                for reply in grammar.unpacker.feed(data):
-                    self._inbox.unregister(grammar.channel)
-                    del self._busy[grammar.channel.fileno()]
+                    continue
+                for reply in replies:
+                    self._inbox.unregister(grammar.channel.socket)
+                    del self._busy[grammar.channel.socket.fileno()]
                     self._take(grammar, reply)
 
-    def _take(self, grammar: Grammar, reply: Reply) -> None:
+    def _take(self, grammar: Grammar, reply: NextMasks) -> None:
         masks = reply.masks
         if grammar.first_mask is None:
             if isinstance(first := masks[""], str):
@@ -251,13 +249,13 @@ class GrammarPool:
                 self._held.remove(id)
                 self._events.append((id, "ready"))
         grown, grammar.memory = reply.memory > grammar.memory, reply.memory
-        self._carry_on(grammar)
+        self._send_next(grammar)
         while grown and self._memory() > self._budget:
             largest = next(iter(self._idle), None) or max(self._alive, key=lambda each: each.memory)
             self._fail(largest, f"The grammars in use pass {self._budget >> 20} MiB, and this one is the largest.")
 
     def _died(self, grammar: Grammar) -> None:
-        cause, compiled = self._end_process(grammar, tell_signal=True), grammar.first_mask is not None
+        cause, compiled = self._end_process(grammar, report_signal=True), grammar.first_mask is not None
         if cause in (signal.SIGPROF, signal.SIGABRT) and not compiled and grammar.allowance == QUICK:
             grammar.allowance = THOROUGH
             self._unstarted[THOROUGH][grammar] = None
@@ -282,16 +280,16 @@ class GrammarPool:
         self._unstarted[grammar.allowance].pop(grammar, None)
         self._end_process(grammar)
 
-    def _end_process(self, grammar: Grammar, tell_signal: bool = False) -> int | None:
+    def _end_process(self, grammar: Grammar, report_signal: bool = False) -> int | None:
         if grammar.channel is None or grammar.server is None:
             return None
-        if self._busy.pop(grammar.channel.fileno(), None):
-            self._inbox.unregister(grammar.channel)
+        if self._busy.pop(grammar.channel.socket.fileno(), None):
+            self._inbox.unregister(grammar.channel.socket)
         self._alive.remove(grammar)
-        grammar.channel.close()
+        grammar.channel.socket.close()
         grammar.channel = None
         self._idle.pop(grammar, None)
-        return grammar.server.end_child(grammar.number, tell_signal)
+        return grammar.server.end_child(grammar.number, report_signal)
 
 
 def _refusal(message: str) -> RequestError:

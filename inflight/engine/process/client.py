@@ -1,66 +1,71 @@
 """The frontend's handle on the engine's process."""
 
 import asyncio
-import itertools
 import pickle
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
 
 import psutil
 
 from inflight.engine.build import LoopSettings
-from inflight.engine.process.channel import Call, Unpacker, pack
+from inflight.engine.loop import LoopStatus
+from inflight.engine.process.channel import Channel, pack
 from inflight.engine.process.child import spawn
+from inflight.engine.process.messages import Command, FromEngine, LoadModel, Question, Report, ToEngine
 from inflight.errors import EngineError, InflightError
-from inflight.scheduler.settings import Limits
-from inflight.scheduler.stats import Stats
 
 EXIT_SECONDS = 3
-QUIET_SECONDS = 0.25  # a process that has spoken since is running
-OnReport = Callable[[Sequence[tuple[Any, ...]], Stats], None]  # hears the updates, as rows
+QUIET_SECONDS = 0.25  # a process that has sent something within this time is not suspended
+OnReport = Callable[[Report], None]
 
 
-class Peer(Protocol):
-    """Where a frontend's sequences run: one process, or replicas. It is told and asked methods of the `Worker`."""
+class EngineClient(Protocol):
+    """Where a frontend's sequences run: one process, or replicas."""
 
-    failure: EngineError | None
+    failure: EngineError | None  # set once it is gone for good
+    status: LoopStatus  # as of the last answer
 
-    async def connect(self) -> Limits: ...
+    async def connect(self) -> None:
+        """Wait until the model is loaded."""
+
     def check_health(self) -> None: ...
-    def tell(self, method: str, *arguments: Any) -> None: ...
-    def flush(self) -> None: ...
-    async def ask(self, method: str, *arguments: Any) -> Any: ...
+
+    def send(self, command: Command, at_once: bool = False) -> None:
+        """Commands from one turn of the event loop travel together, unless one is wanted `at_once`."""
+
+    async def ask(self, question: Question) -> LoopStatus: ...
+
     async def close(self) -> None: ...
 
 
 class EngineProcess(asyncio.Protocol):
-    """Implements `Peer`. It starts loading at once."""
+    """Implements `EngineClient`. It starts loading at once."""
+
+    status: LoopStatus
 
     def __init__(self, settings: LoopSettings, on_report: OnReport, on_death: Callable[[str], None]) -> None:
         self.failure: EngineError | None = None
         self._on_report, self._on_death = on_report, on_death
-        self._numbers = itertools.count(1)
-        self._replies: dict[int, asyncio.Future[Any]] = {}
-        self._outbox: list[Call] = []
-        self._unpacker = Unpacker()
+        self._answers: deque[asyncio.Future[LoopStatus]] = deque()  # in the order of their questions
+        self._outbox: ToEngine = []
         self._transport: asyncio.Transport | None = None
         self._step_timeout = settings.step_timeout
         self._silent_seconds, self._last_heard = 0, time.monotonic()
-        start = _start_message(settings)
-        self.child, self._socket = spawn("inflight.engine.process.worker")
-        self._socket.sendall(start)
+        _check_policy_can_be_sent(settings)
+        self.child, end = spawn("inflight.engine.process.worker")
+        self._channel = Channel[ToEngine, FromEngine](end)
+        self._channel.send([LoadModel(settings)])
 
-    async def connect(self) -> Limits:
-        """Wait until the model is loaded."""
+    async def connect(self) -> None:
         self._event_loop = asyncio.get_running_loop()
-        started = self._replies[0] = self._event_loop.create_future()
-        self._transport, _ = await self._event_loop.create_unix_connection(lambda: self, sock=self._socket)
-        limits: Limits = await started
+        self._answers.append(loaded := self._event_loop.create_future())
+        self._transport, _ = await self._event_loop.create_unix_connection(lambda: self, sock=self._channel.socket)
+        await loaded
         self._watch()
-        return limits
 
     def check_health(self) -> None:
         if self.failure:
@@ -70,7 +75,7 @@ class EngineProcess(asyncio.Protocol):
             raise EngineError("The engine's process is suspended.")
 
     def _watch(self) -> None:
-        """Counts its own calls rather than reading the clock, which runs on while the whole server is suspended."""
+        """Runs every second. It counts its runs, since the clock would also count a suspension of the whole server."""
         self._silent_seconds += 1
         if self._silent_seconds > self._step_timeout + 1:
             self._fail(f"The engine has been stuck for {self._step_timeout:g} s (--step-timeout).")
@@ -78,26 +83,27 @@ class EngineProcess(asyncio.Protocol):
         if not self.failure:
             self._event_loop.call_later(1, self._watch)
 
-    def tell(self, method: str, *arguments: Any, number: int | None = None) -> None:
-        """Calls made in one turn of the event loop travel together, unless `flush` sends them sooner."""
-        if not self._outbox:
-            self._event_loop.call_soon(self.flush)
-        self._outbox.append(Call(number, method, arguments))
+    def send(self, command: Command | Question, at_once: bool = False) -> None:
+        self._outbox.append(command)
+        if at_once:
+            self._flush()
+        elif len(self._outbox) == 1:
+            self._event_loop.call_soon(self._flush)
 
-    async def ask(self, method: str, *arguments: Any) -> Any:
+    async def ask(self, question: Question) -> LoopStatus:
         if self.failure:
             raise EngineError(str(self.failure))
-        number = next(self._numbers)
-        reply = self._replies[number] = self._event_loop.create_future()
-        self.tell(method, *arguments, number=number)
-        return await reply
+        self._flush()
+        self.send(question, at_once=True)  # by itself, so that one that cannot be pickled raises here and loses nothing
+        self._answers.append(self._event_loop.create_future())
+        return await self._answers[-1]
 
     async def close(self) -> None:
         self._fail("The engine has been closed.")
         if self._transport:
             self._transport.abort()
         else:  # it may be in the middle of loading
-            self._socket.close()
+            self._channel.socket.close()
             self.child.kill()
         try:
             await asyncio.to_thread(self.child.communicate, timeout=EXIT_SECONDS)
@@ -107,35 +113,35 @@ class EngineProcess(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._silent_seconds, self._last_heard = 0, time.monotonic()
-        for updates, stats, replies in self._unpacker.feed(data):
-            if stats:
-                self._on_report(updates, Stats(*stats))
-            for number, result in replies:
-                self._settle(number, result)
+        for message in self._channel.feed(data):
+            if isinstance(message, Report):
+                self._on_report(message)
+            elif self._answers:
+                self._settle(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.failure:
             self._fail(f"The engine's process died{_cause_of_death(self.child)}.")
 
-    def flush(self) -> None:
-        calls, self._outbox = self._outbox, []
-        if calls and self._transport and not self.failure:
-            self._transport.write(pack(calls))
+    def _flush(self) -> None:
+        batch, self._outbox = self._outbox, []
+        if batch and self._transport and not self.failure:
+            self._transport.write(pack(batch))
 
-    def _settle(self, number: int, result: Any) -> None:
-        reply = self._replies.pop(number, None)
-        if reply is None or reply.done():
-            return
-        if isinstance(result, Exception):
-            reply.set_exception(result)
-        else:
-            reply.set_result(result)
+    def _settle(self, result: LoopStatus | InflightError) -> None:
+        answer = self._answers.popleft()
+        if isinstance(result, LoopStatus):
+            self.status = result
+            if not answer.cancelled():
+                answer.set_result(result)
+        elif not answer.cancelled():
+            answer.set_exception(result)
 
     def _fail(self, message: str) -> None:
         if self.failure is None:
             self.failure = EngineError(message)
-            for number in list(self._replies):
-                self._settle(number, EngineError(message))
+            while self._answers:
+                self._settle(EngineError(message))
             self._on_death(message)
 
 
@@ -149,11 +155,11 @@ def _cause_of_death(child: "subprocess.Popen[bytes]") -> str:
     return f" of signal {-status} ({signal.strsignal(-status)})" if status < 0 else ". Its log says why"
 
 
-def _start_message(settings: LoopSettings) -> bytes:
+def _check_policy_can_be_sent(settings: LoopSettings) -> None:
     advice = "The engine runs in another process, which cannot import this policy: give it as 'FILE.py:CLASS'."
     if getattr(settings.policy, "__module__", None) == "__main__":
         raise InflightError(advice)
     try:
-        return pack([Call(0, "start", (settings,))])
+        pack(settings.policy)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InflightError(advice) from error

@@ -1,127 +1,108 @@
-"""The engine's own process: it runs the loop, and exchanges one message with the frontend each step.
-
-The frontend sends a list of calls. The worker sends (updates, stats, replies), each reply a call's number and its
-result or error. It sends one at least every second, so that the frontend can tell when it is stuck.
-"""
+"""The engine's own process: it runs the loop, and exchanges one message with the frontend each step."""
 
 import contextlib
 import os
 import select
-import socket
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import fields
-from operator import attrgetter
-from typing import Any
+from typing import assert_never
 
 from inflight.engine.build import LoopSettings, build_loop
-from inflight.engine.grammars.fork_server import Vocabulary
+from inflight.engine.grammars.messages import Vocabulary
 from inflight.engine.grammars.pool import GrammarPool
-from inflight.engine.process.channel import Call, Unpacker, pack
+from inflight.engine.process.channel import Channel
 from inflight.engine.process.child import join_parent
 from inflight.engine.process.gc_tuning import tune_gc
+from inflight.engine.process.messages import (
+    AddRequests,
+    EndSequence,
+    FromEngine,
+    LoadModel,
+    PrepareToServe,
+    Question,
+    Reconfigure,
+    Report,
+    ResetPrefixCache,
+    ToEngine,
+)
 from inflight.errors import InflightError, RequestError
-from inflight.scheduler.request import FinishReason, Request, Update
-from inflight.scheduler.settings import Limits
+from inflight.scheduler.request import Request, Update
 from inflight.scheduler.stats import Stats
 
 HEARTBEAT_SECONDS = 1.0
-# Tuples pickle several times faster.
-_update_row, _stats_row = (attrgetter(*(each.name for each in fields(kind))) for kind in (Update, Stats))
 
 
 class Worker:
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: Channel[FromEngine, ToEngine], settings: LoopSettings) -> None:
         self._channel = channel
         self._inbox = select.poll()
-        self._inbox.register(channel, select.POLLIN)
-        self._unpacker = Unpacker()
+        self._inbox.register(channel.socket, select.POLLIN)
         self._vocabulary: Vocabulary | None = None
         self._grammars = GrammarPool(lambda: self._vocabulary)
+        self.loop = build_loop(settings, self._grammars, _die)
         self._updates: list[Update] = []
-        self._last_stats: tuple[Any, ...] = ()
-        self._last_sent = 0.0
+        self._last_stats, self._last_report = Stats(), 0.0
 
     def run(self) -> None:
-        """Until the frontend closes the channel. Its first call is `start`."""
-        timeout = HEARTBEAT_SECONDS
+        """Until the frontend closes the channel."""
+        self._answer(Reconfigure({}))  # to `LoadModel`
         while True:
+            timeout = HEARTBEAT_SECONDS
+            if self.loop.has_work:
+                timeout = min(timeout, max(0.0, (self.loop.wake_time or 0) - time.monotonic()))
             self._receive(timeout)
-            if not hasattr(self, "_loop"):
-                continue
             if self._updates:  # sequences that were ended need not wait for a step
                 self._report()
-            if self._loop.has_work:
-                self._updates = self._loop.step()
-                self._report()
-            if time.monotonic() - self._last_sent >= HEARTBEAT_SECONDS:
-                self._send((), None, ())
-            timeout = HEARTBEAT_SECONDS
-            if self._loop.has_work:
-                timeout = min(timeout, max(0.0, (self._loop.wake_time or 0) - time.monotonic()))
-
-    def start(self, settings: LoopSettings) -> Limits:
-        self._loop = build_loop(settings, self._grammars, _die)
-        self._report()
-        return self._loop.limits
-
-    def learn(self, vocabulary: Vocabulary | None) -> str:
-        """Make ready for grammars before any stream could stall. Returns what the model runs on."""
-        self._vocabulary = vocabulary
-        with contextlib.suppress(RequestError):  # a request that needs it will be told
-            self._grammars.start()
-        tune_gc()
-        return self._loop.runner.description
-
-    def add(self, requests: Sequence[Request], arrival: float) -> None:
-        for request in requests:
-            try:
-                self._loop.add(request, arrival)
-            except RequestError as error:  # the settings changed while it was on its way
-                self._updates.append(Update(request.id, (), finish_reason="error", error=error))
-
-    def end(self, id: str, reason: FinishReason) -> None:
-        if update := self._loop.end(id, reason):
-            self._updates.append(update)
-
-    def reconfigure(self, values: dict[str, Any]) -> dict[str, Any]:
-        return self._loop.reconfigure(values)
-
-    def reset_prefix_cache(self) -> None:
-        self._loop.reset_prefix_cache()
-        self._report()
-
-    def close(self) -> None:
-        if hasattr(self, "_loop"):
-            self._loop.close()
+            if self.loop.has_work:
+                self._updates = self.loop.step()
+            self._report()
 
     def _receive(self, timeout: float) -> None:
         while self._inbox.poll(timeout * 1000):
-            if not (data := self._channel.recv(1 << 18)):
-                raise ConnectionResetError
-            for calls in self._unpacker.feed(data):
-                for call in calls:
-                    self._obey(call)
             timeout = 0
+            for message in (each for batch in self._channel.receive_ready() for each in batch):
+                match message:
+                    case AddRequests(requests, arrival):
+                        for request in requests:
+                            self._add(request, arrival)
+                    case EndSequence(id, reason):
+                        if update := self.loop.end(id, reason):
+                            self._updates.append(update)
+                    case _:
+                        assert not isinstance(message, LoadModel)
+                        self._answer(message)
 
-    def _obey(self, call: Call) -> None:
+    def _add(self, request: Request, arrival: float) -> None:
         try:
-            result = getattr(self, call.method)(*call.arguments)
-        except InflightError as error:
-            result = error
-        if call.number is not None:
-            self._send((), None, [(call.number, result)])
+            self.loop.add(request, arrival)
+        except RequestError as error:  # the settings changed while it was on its way
+            self._updates.append(Update(request.id, (), finish_reason="error", error=error))
+
+    def _answer(self, question: Question) -> None:
+        match question:
+            case PrepareToServe(vocabulary):
+                self._vocabulary = vocabulary
+                with contextlib.suppress(RequestError):  # a request that needs a grammar will get this error
+                    self._grammars.start()  # now, since later it would stall the streams
+                tune_gc()
+            case Reconfigure(values):
+                try:
+                    self.loop.reconfigure(values)
+                except InflightError as error:
+                    self._channel.send(error)
+                    return
+            case ResetPrefixCache():
+                self.loop.reset_prefix_cache()
+            case _:
+                assert_never(question)
+        self._report()
+        self._channel.send(self.loop.status())
 
     def _report(self) -> None:
-        stats = _stats_row(self._loop.stats())
-        if self._updates or stats != self._last_stats:
-            self._send(list(map(_update_row, self._updates)), stats, ())
-            self._updates, self._last_stats = [], stats
-
-    def _send(self, *message: Any) -> None:
-        self._channel.sendall(pack(message))
-        self._last_sent = time.monotonic()
+        stats, now = self.loop.stats(), time.monotonic()
+        if self._updates or stats != self._last_stats or now - self._last_report >= HEARTBEAT_SECONDS:
+            self._channel.send(Report(self._updates, stats))
+            self._updates, self._last_stats, self._last_report = [], stats, now
 
 
 def _die(reason: str) -> None:
@@ -130,14 +111,20 @@ def _die(reason: str) -> None:
     os._exit(1)
 
 
-def main() -> None:
-    worker = Worker(join_parent())
-    with contextlib.suppress(ConnectionError):
+def _serve(channel: Channel[FromEngine, ToEngine]) -> None:
+    (first,) = channel.receive()
+    assert isinstance(first, LoadModel)
+    try:
+        worker = Worker(channel, first.settings)
+    except InflightError as error:
+        channel.send(error)
+        return
+    with contextlib.closing(worker.loop):
         worker.run()
-    worker.close()
-    sys.stdout.flush()
-    os._exit(0)  # tearing torch down would only keep the frontend waiting
 
 
 if __name__ == "__main__":
-    main()
+    with contextlib.suppress(ConnectionError):
+        _serve(Channel(join_parent()))
+    sys.stdout.flush()
+    os._exit(0)  # tearing torch down would only keep the frontend waiting

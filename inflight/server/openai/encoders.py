@@ -127,9 +127,9 @@ async def _respond(service: Service, kind: type[EncoderBody], request: Request) 
     wave = service.settings.max_prompts
     for first in range(0, len(encoding.choices), wave):
         choices = encoding.choices[first : first + wave]
-        generation = service.engine.submit(choices) if first else service.submit(choices)
-        with ending_with_client(request.receive, generation.abort):
-            while batch := await generation.read():
+        call = service.engine.submit(choices) if first else service.submit(choices)
+        with ending_with_client(request.receive, call.abort):
+            while batch := await call.read():
                 outputs += batch
                 for output in batch:
                     service.metrics.finished(caller.arrival, encoding.choices[output.index], output)

@@ -72,7 +72,7 @@ def test_gpt2_has_the_special_tokens_that_its_files_leave_unsaid():
 def test_a_repository_may_have_only_tekken_json(tmp_path):
     template = "{{ bos_token }}[INST]{{ messages[0].content }}[/INST]"
     save(tmp_path, "mistral", tekken=TEKKEN, tokenizer_config={"chat_template": template})
-    frontend = Frontend(EngineSettings(model=str(tmp_path)))
+    frontend = Frontend(EngineSettings(model=str(tmp_path)), status=None)
     assert frontend.tokenizer.encode("Hi !") == [1, 6 + 256, 6 + ord(" "), 6 + ord("!")]
     assert frontend.tokenizer.encode(frontend.render([{"content": "Hi"}], {}), special_tokens=False) == [
         1,

@@ -266,10 +266,10 @@ def test_a_checkpoints_way_of_sampling_is_followed_or_refused(folder, file, valu
     change_config(folder, **values) if file == "config.json" else (folder / file).write_text(json.dumps(values))
     settings = EngineSettings(model=str(folder))
     if isinstance(defaults, dict):
-        assert Frontend(settings).sampling_defaults == defaults
+        assert Frontend(settings, status=None).sampling_defaults == defaults
     else:
         with pytest.raises(InflightError, match=defaults):
-            Frontend(settings)
+            Frontend(settings, status=None)
 
 
 def test_a_config_saved_on_windows_is_the_same(folder, tiny_model):

@@ -1,0 +1,71 @@
+"""What the frontend and the engine's process say to each other.
+
+The frontend sends lists of commands and questions. The engine answers the questions in their order, and sends a
+`Report` after each step. When idle it repeats its report every second, so that silence means that it is stuck.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from itertools import starmap
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from inflight.engine.build import LoopSettings
+from inflight.engine.grammars.messages import Vocabulary
+from inflight.engine.loop import LoopStatus
+from inflight.errors import InflightError
+from inflight.scheduler.request import FinishReason, Request, Update
+from inflight.scheduler.stats import Stats
+
+
+class AddRequests(NamedTuple):
+    requests: Sequence[Request]
+    arrival: float  # by time.monotonic
+
+
+class EndSequence(NamedTuple):
+    id: str
+    reason: FinishReason
+
+
+class LoadModel(NamedTuple):
+    """Always the first message."""
+
+    settings: LoopSettings
+
+
+class PrepareToServe(NamedTuple):
+    """Sent once the frontend has loaded the tokenizer, which it does while the model loads."""
+
+    vocabulary: Vocabulary | None
+
+
+class Reconfigure(NamedTuple):
+    values: Mapping[str, Any]  # with none, it only asks for the status
+
+
+class ResetPrefixCache(NamedTuple):
+    pass
+
+
+@dataclass(slots=True)
+class Report:
+    updates: Sequence[Update]
+    stats: Stats
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Tuples pickle several times faster than dataclasses."""
+        return _report_from_rows, (list(map(_update_row, self.updates)), _stats_row(self.stats))
+
+
+_update_row, _stats_row = (attrgetter(*(each.name for each in fields(kind))) for kind in (Update, Stats))
+
+
+def _report_from_rows(updates: Sequence[tuple[Any, ...]], stats: tuple[Any, ...]) -> Report:
+    return Report(list(starmap(Update, updates)), Stats(*stats))
+
+
+Command = AddRequests | EndSequence
+Question = PrepareToServe | Reconfigure | ResetPrefixCache
+ToEngine = list[LoadModel | Command | Question]
+FromEngine = Report | LoopStatus | InflightError  # the last two answer a question, or `LoadModel`
