@@ -2,40 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
 from inflight.errors import RequestError
 
 MAX_LOGPROBS = 20
-
-# Each number's kind, least value and greatest value. The bounds keep logits finite in float32.
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (Integral, 0, math.inf),
-    "min_tokens": (Integral, 0, math.inf),
-    "n": (Integral, 1, math.inf),
-    "temperature": (Real, 0, 100),
-    "top_k": (Integral, -1, math.inf),
-    "top_p": (Real, 0, 1),
-    "min_p": (Real, 0, 1),
-    "seed": (Integral, -math.inf, math.inf),
-    "presence_penalty": (Real, -2, 2),
-    "frequency_penalty": (Real, -2, 2),
-    "repetition_penalty": (Real, 0.01, 100),
-    "logprobs": (Integral, 0, MAX_LOGPROBS),
-    "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
-}
-_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
-# The other fields' kinds. None stands for their default.
-_KINDS: dict[str, tuple[type, str]] = {
-    "stop": (Iterable, "a string or a list of strings"),
-    "stop_token_ids": (Iterable, "a list of token ids"),
-    "logit_bias": (Mapping, "a dict by token id"),
-    "json_schema": (Mapping, "a dict, such as a pydantic model's model_json_schema()"),
-    "regex": (str, "a string"),
-    "grammar": (str, "a string"),
-}
 
 
 class _UnsetFloat(float):
@@ -46,37 +20,66 @@ class _UnsetInt(int):
     """Likewise."""
 
 
+def follows_model(value: object) -> bool:
+    return isinstance(value, _UnsetFloat | _UnsetInt)
+
+
+def check_number(name: str, value: Any, kind: type, least: float, greatest: float) -> None:
+    if isinstance(value, kind) and least <= value <= greatest:  # type: ignore[operator]
+        return
+    wanted = "a whole number" if kind is Integral else "a number"
+    if greatest < math.inf:
+        wanted += f" from {least} to {greatest}"
+    elif least > -math.inf:
+        wanted += f", {least} or more"
+    raise RequestError(f"{name} must be {wanted}, not {value!r:.40}.", name)
+
+
+def _check_kind(name: str, value: Any, kind: type, wanted: str) -> None:
+    if not isinstance(value, kind | None):
+        raise RequestError(f"{name} must be {wanted}, not {value!r:.40}.", name)
+
+
+def _number(default: float | None, kind: type, least: float = -math.inf, greatest: float = math.inf) -> Any:
+    return field(default=default, metadata={"check": partial(check_number, kind=kind, least=least, greatest=greatest)})
+
+
+def _of_kind(kind: type, wanted: str) -> Any:
+    """Left out or None, it asks for nothing."""
+    return field(default=None, metadata={"check": partial(_check_kind, kind=kind, wanted=wanted)})
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SamplingParams:
-    max_tokens: int | None = None  # None: up to the context
-    min_tokens: int = 0
-    n: int = 1
-    temperature: float = _UnsetFloat(1.0)  # 0: greedy
-    top_k: int = _UnsetInt(0)  # 0 or -1: off
-    top_p: float = _UnsetFloat(1.0)
-    min_p: float = _UnsetFloat(0.0)
-    seed: int | None = None
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
+    """The HTTP bodies take their sampling fields from here. The bounds keep logits finite in float32."""
+
+    max_tokens: int | None = _number(None, Integral, 0)  # None: up to the context
+    min_tokens: int = _number(0, Integral, 0)
+    n: int = _number(1, Integral, 1)
+    temperature: float = _number(_UnsetFloat(1), Real, 0, 100)  # 0: greedy
+    top_k: int = _number(_UnsetInt(0), Integral, -1)  # 0 or -1: off
+    top_p: float = _number(_UnsetFloat(1), Real, 0, 1)
+    min_p: float = _number(_UnsetFloat(0), Real, 0, 1)
+    seed: int | None = _number(None, Integral)
+    stop: Sequence[str] = _of_kind(Iterable, "a string or a list of strings")
+    stop_token_ids: Sequence[int] = _of_kind(Iterable, "a list of token ids")
     ignore_eos: bool = False
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = _UnsetFloat(1.0)
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    logprobs: int | None = None  # how many alternatives to report beside each chosen token
-    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
+    presence_penalty: float = _number(0.0, Real, -2, 2)
+    frequency_penalty: float = _number(0.0, Real, -2, 2)
+    repetition_penalty: float = _number(_UnsetFloat(1), Real, 0.01, 100)
+    logit_bias: Mapping[int, float] = _of_kind(Mapping, "a dict by token id")
+    # How many alternatives to report beside each chosen token, and beside each token of the prompt.
+    logprobs: int | None = _number(None, Integral, 0, MAX_LOGPROBS)
+    prompt_logprobs: int | None = _number(None, Integral, 0, MAX_LOGPROBS)
     # Structured output: at most one of these. It decides when the answer ends, over min_tokens and ignore_eos.
-    json_schema: Mapping[str, Any] | None = None
-    regex: str | None = None
-    grammar: str | None = None  # in llguidance's dialect of Lark
+    json_schema: Mapping[str, Any] | None = _of_kind(Mapping, "a dict, such as a pydantic model's model_json_schema()")
+    regex: str | None = _of_kind(str, "a string")
+    grammar: str | None = _of_kind(str, "a string")  # in llguidance's dialect of Lark
 
     def __post_init__(self) -> None:
-        for name, bounds in _RANGES.items():
-            if getattr(self, name) is not None or name not in _OPTIONAL:
-                check_number(name, getattr(self, name), *bounds)
-        for name, (kind, wanted) in _KINDS.items():
-            if not isinstance(value := getattr(self, name), kind | None):
-                raise RequestError(f"{name} must be {wanted}, not {value!r:.40}.", name)
+        for declared in fields(self):
+            if (value := getattr(self, declared.name)) is not declared.default and declared.metadata:
+                declared.metadata["check"](declared.name, value)
         # Plain copies, which the engine's process can be sent and the caller cannot change.
         object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
         object.__setattr__(self, "stop_token_ids", tuple(() if self.stop_token_ids is None else self.stop_token_ids))
@@ -93,16 +96,5 @@ class SamplingParams:
 
     def over(self, defaults: Mapping[str, Any]) -> Self:
         """With a model's `defaults` in the fields that were left out."""
-        unset = [name for name in defaults if isinstance(getattr(self, name), _UnsetFloat | _UnsetInt)]
+        unset = [name for name in defaults if follows_model(getattr(self, name))]
         return replace(self, **{name: defaults[name] for name in unset}) if unset else self
-
-
-def check_number(name: str, value: Any, kind: type, least: float, greatest: float) -> None:
-    if isinstance(value, kind) and least <= value <= greatest:  # type: ignore[operator]
-        return
-    wanted = "a whole number" if kind is Integral else "a number"
-    if greatest < math.inf:
-        wanted += f" from {least} to {greatest}"
-    elif least > -math.inf:
-        wanted += f", {least} or more"
-    raise RequestError(f"{name} must be {wanted}, not {value!r:.40}.", name)

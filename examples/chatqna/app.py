@@ -8,10 +8,13 @@ import aiohttp
 import numpy as np
 import typer
 import uvicorn
-from fastapi import FastAPI, HTTPException
-from fastapi.middleware.trustedhost import TrustedHostMiddleware
-from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, StreamingResponse
+from starlette.routing import Route
 
 PASSAGE_CHARACTERS, INDEX_BATCH, RETRIEVED, KEPT = 800, 256, 4, 2
 
@@ -30,17 +33,14 @@ def read_passages(folder: Path) -> list[str]:
     return [passage for text in texts for passage in textwrap.wrap(text, PASSAGE_CHARACTERS)]
 
 
-def build_app(passages: list[str], embedder: str, reranker: str, generator: str) -> FastAPI:
+def build_app(passages: list[str], embedder: str, reranker: str, generator: str) -> Starlette:
     @asynccontextmanager
-    async def lifespan(app: FastAPI):
+    async def lifespan(app: Starlette):
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
         async with aiohttp.ClientSession(connector=connector, timeout=timeout) as app.state.http:
             starts = range(0, len(passages), INDEX_BATCH)
             app.state.index = np.concatenate([await embed(passages[start : start + INDEX_BATCH]) for start in starts])
             yield
-
-    app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None)
-    app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
 
     async def call(url: str, body: dict | None = None) -> aiohttp.ClientResponse:
         try:
@@ -62,8 +62,13 @@ def build_app(passages: list[str], embedder: str, reranker: str, generator: str)
         reply = await call(f"{reranker}/v1/rerank", body)
         return [each["document"]["text"] for each in (await reply.json())["results"]]
 
-    @app.post("/v1/chat/completions")
-    async def answer(chat: Chat) -> StreamingResponse:
+    async def answer(request: Request) -> StreamingResponse:
+        if not request.headers.get("content-type", "").startswith("application/json"):  # a web page can post text
+            raise HTTPException(422, "Send the body with 'Content-Type: application/json'.")
+        try:
+            chat = Chat.model_validate_json(await request.body())
+        except ValidationError as error:
+            raise HTTPException(422, str(error)) from None
         last = chat.messages[-1]
         found = "\n\n".join(await retrieve(last.content))
         last.content = f"{found}\n\nAnswer from the text above. {last.content}"
@@ -76,10 +81,15 @@ def build_app(passages: list[str], embedder: str, reranker: str, generator: str)
 
         return StreamingResponse(relay(), media_type=reply.content_type)
 
-    @app.get("/v1/models")
-    async def models() -> dict:
-        return await (await call(f"{generator}/v1/models")).json()
+    async def models(request: Request) -> JSONResponse:
+        return JSONResponse(await (await call(f"{generator}/v1/models")).json())
 
+    async def refusal(request: Request, error: HTTPException) -> JSONResponse:
+        return JSONResponse({"detail": error.detail}, error.status_code)
+
+    routes = [Route("/v1/chat/completions", answer, methods=["POST"]), Route("/v1/models", models)]
+    app = Starlette(routes=routes, exception_handlers={HTTPException: refusal}, lifespan=lifespan)
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
     return app
 
 

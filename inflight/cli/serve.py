@@ -25,7 +25,7 @@ def serve(settings: ServerSettings) -> None:
 
         engine = ReplicatedEngine(settings, settings.replicas, settings.ray_address)
     else:
-        engine = AsyncEngine(settings)  # its process loads the model while this one imports the web framework
+        engine = AsyncEngine(settings)  # its process loads the model while this one imports the server
 
     import uvloop
 

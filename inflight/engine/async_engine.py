@@ -139,12 +139,12 @@ class AsyncEngine:
         threads = self._threads if size <= LONG_INPUT else self._long_threads
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
-    def submit(self, choices: Sequence[Choice], most_bytes: float = math.inf) -> AsyncCall:
+    def submit(self, choices: Sequence[Choice], max_bytes: float = math.inf) -> AsyncCall:
         """Queue what `frontend.choices` made. The caller reads the result to its end, or aborts it."""
         self._client.check_health()
         idle = not self._open  # then no other request can be about to join this one
         self._client.send(AddRequests([choice.request for choice in choices], time.monotonic()), at_once=idle)
-        return AsyncCall(choices, self._open, self._end, most_bytes)
+        return AsyncCall(choices, self._open, self._end, max_bytes)
 
     def queue_is_full(self, size: int) -> bool:
         """Counts the sequences beyond the seats, and those that the loop has kept waiting for another cause."""

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API."""
+"""The HTTP server: one app and one guard, with a folder for each protocol."""

@@ -1,158 +1,100 @@
-"""The routes."""
+"""The one way in. Every request passes the guard, reaches its route, and has any error turned into a response."""
 
-from collections.abc import Awaitable, Callable
+import re
+import time
+from collections.abc import Awaitable, Sequence
+from functools import cache
 
-from fastapi import FastAPI, Request, Response
-from pydantic import BaseModel
-from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import compile_path
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from inflight.errors import InflightError
-from inflight.server.bodies import SchedulerBody
-from inflight.server.dashboard import add_dashboard
-from inflight.server.errors import HttpError, Json, as_told
+from inflight.server import admin, dashboard
+from inflight.server.common.service import Service
+from inflight.server.errors import HttpError, for_client
 from inflight.server.guard import Guard
-from inflight.server.http import AnswerResponse, JsonResponse, error_response, read_body
-from inflight.server.openai import encoders, tokens
-from inflight.server.openai.chat import ChatView
-from inflight.server.openai.completions import CompletionView
-from inflight.server.openai.responses import ResponsesView
-from inflight.server.service import Service
-from inflight.server.view import View
+from inflight.server.http import Caller, Json, JsonResponse, Route, new_id
+from inflight.server.openai import routes as openai
+from inflight.server.openai.errors import openai_error
 
-Handler = Callable[[Request], Awaitable[Response]]
-VIEWS: dict[str, type[View]] = {
-    "/v1/chat/completions": ChatView,
-    "/v1/completions": CompletionView,
-    "/v1/responses": ResponsesView,
-}
-
-
-class App(FastAPI):
-    """Handlers read their own bodies, so that a large one is parsed off the event loop."""
-
-    def __init__(self) -> None:
-        # The documentation pages would load scripts from elsewhere.
-        super().__init__(title="inflight", docs_url=None, redoc_url=None, default_response_class=JsonResponse)
-        self._schemas: Json = {}
-        self._direct: dict[tuple[str, str], Handler] = {}
-        self.add_exception_handler(InflightError, _refusal)
-        self.add_exception_handler(HTTPException, _refusal)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Those handlers need nothing of the framework, through whose dozen layers each token would wake its stream."""
-        if (handler := self._direct.get((scope["method"], scope["path"]))) is None:
-            await super().__call__(scope, receive, send)
-            return
-        try:
-            response = await handler(Request(scope, receive))
-            await response(scope, receive, send)
-        except Exception as error:
-            await error_response(as_told(error))(scope, receive, send)
-
-    def add_with_body(self, method: str, path: str, body: type[BaseModel], handler: Handler) -> None:
-        self._direct[method, path] = handler
-        schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
-        self._schemas |= schema.pop("$defs", {})
-        described = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-        name = body.__name__.removesuffix("Body")
-        self.add_api_route(path, handler, methods=[method], name=name, response_model=None, openapi_extra=described)
-
-    def openapi(self) -> Json:
-        document = super().openapi()
-        return document | {"components": {"schemas": document["components"]["schemas"] | self._schemas}}
-
-
-async def _refusal(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        refusal = error_response(HttpError(error.status_code, f"{error.detail}. /openapi.json lists the routes."))
-        refusal.headers.update(error.headers or {})
-        return refusal
-    assert isinstance(error, InflightError)
-    return error_response(error)
+_REQUEST_ID = re.compile(r"[\x20-\x7e]{1,256}")
+_PATH_PARAMETER = {"in": "path", "required": True, "schema": {"type": "string"}}
 
 
 def build_app(service: Service, on_loopback: bool) -> ASGIApp:
-    app = App()
-    for add_routes in (_add_generation, _add_encoders, _add_tokens, _add_status, _add_admin, add_dashboard):
-        add_routes(app, service)
-    guarded = Guard(app, service, on_loopback)
+    routes = [route for part in (openai, admin, dashboard) for route in part.routes(service)]
+    document = cache(lambda: openapi_document(routes))
+
+    async def openapi(request: Request) -> Json:
+        return document()
+
+    app = App([*routes, Route("GET", "/openapi.json", openapi)], service, on_loopback)
     if origins := service.settings.allowed_origin:
-        return CORSMiddleware(
-            guarded, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["x-request-id"]
-        )
-    return guarded
+        return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["x-request-id"])
+    return app
 
 
-def _add_generation(app: App, service: Service) -> None:
-    def handler(view: type[View]) -> Handler:
-        async def generate(request: Request) -> Response:
-            return AnswerResponse(await service.answer(view, await read_body(request), request.scope["caller"]))
+class App:
+    """Plain ASGI, since each token would have to wake its stream through all the layers of a web framework."""
 
-        return generate
+    def __init__(self, routes: Sequence[Route], service: Service, on_loopback: bool) -> None:
+        self._routes = [(compile_path(route.path)[0], route) for route in routes]
+        self._guard = Guard(service.settings, on_loopback)
+        self._metrics = service.metrics
 
-    for path, view in VIEWS.items():
-        app.add_with_body("POST", path, view.body_type, handler(view))
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, self._guard.bounded(receive))
+        given_id = request.headers.get("x-request-id", "")
+        request_id = given_id if _REQUEST_ID.fullmatch(given_id) else new_id("req_")
+        at_path = self._routes_at(scope["path"])
 
+        def send_with_id(message: Message) -> Awaitable[None]:  # no coroutine of its own: every token passes here
+            if "status" in message:
+                self._metrics.responded(message["status"])
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            return send(message)
 
-def _add_encoders(app: App, service: Service) -> None:
-    for path, body in encoders.BODIES.items():
-        app.add_with_body("POST", path, body, encoders.handler(service, body))
+        try:
+            scope["caller"] = Caller(request_id, self._guard.admit(request), time.monotonic())
+            result = await self._dispatch(request, at_path)
+            await (JsonResponse(result) if isinstance(result, dict) else result)(scope, receive, send_with_id)
+        except Exception as error:
+            respond = next((route.on_error for route, _ in at_path if route.on_error), openai_error)
+            await respond(for_client(error))(scope, receive, send_with_id)
 
+    def _routes_at(self, path: str) -> list[tuple[Route, re.Match[str]]]:
+        return [(route, found) for pattern, route in self._routes if (found := pattern.fullmatch(path))]
 
-def _add_tokens(app: App, service: Service) -> None:
-    def handler(work: Callable[[Service, bytes], Json]) -> Handler:
-        async def convert(request: Request) -> Response:
-            raw = await read_body(request)
-            return await service.engine.off_loop(len(raw), lambda: JsonResponse(work(service, raw)))
-
-        return convert
-
-    app.add_with_body("POST", "/tokenize", tokens.TokenizeBody, handler(tokens.tokenize))
-    app.add_with_body("POST", "/detokenize", tokens.DetokenizeBody, handler(tokens.detokenize))
-
-    @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Json:
-        return tokens.tokenizer_info(service)
-
-
-def _add_status(app: App, service: Service) -> None:
-    def card(name: str) -> Json:
-        facts = {"root": service.settings.model, "max_model_len": service.engine.frontend.limits.max_seq_len}
-        return {"id": name, "object": "model", "created": service.started, "owned_by": "inflight", **facts}
-
-    @app.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card(name) for name in service.settings.model_names]}
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
-        service.check_model(name)
-        return card(name)
-
-    @app.get("/health")
-    async def health() -> Json:
-        service.engine.check_health()
-        return {"status": "ok"}
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(service.metrics.text(), media_type=service.metrics.media_type)
+    async def _dispatch(self, request: Request, at_path: list[tuple[Route, re.Match[str]]]) -> Response | Json:
+        for route, found in at_path:
+            if request.method in route.methods:
+                request.scope["path_params"] = found.groupdict()
+                return await route.handler(request)
+        if at_path:
+            allowed = {"Allow": ", ".join(method for route, _ in at_path for method in route.methods)}
+            raise HttpError(405, "Method Not Allowed. /openapi.json lists the routes.", headers=allowed)
+        if self._routes_at(path := request.scope["path"].rstrip("/")):
+            return RedirectResponse(request.url.replace(path=path))
+        raise HttpError(404, "Not Found. /openapi.json lists the routes.")
 
 
-def _add_admin(app: App, service: Service) -> None:
-    @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Json:
-        await service.engine.reset_prefix_cache()
-        return {"success": True}
-
-    @app.get("/admin/scheduler")
-    async def scheduler() -> Json:
-        return await service.engine.reconfigure({})
-
-    async def reconfigure(request: Request) -> Response:
-        body = SchedulerBody.parse(await read_body(request))
-        return JsonResponse(await service.engine.reconfigure(body.model_dump(exclude_unset=True)))
-
-    app.add_with_body("PUT", "/admin/scheduler", SchedulerBody, reconfigure)
+def openapi_document(routes: Sequence[Route]) -> Json:
+    paths: Json = {}
+    schemas: Json = {}
+    for route in routes:
+        _, path, parameters = compile_path(route.path)
+        name = route.body.__name__.removesuffix("Body") if route.body else route.handler.__name__
+        operation = paths.setdefault(path, {})[route.method.lower()] = {
+            "summary": name.replace("_", " ").title(),
+            "operationId": re.sub(r"\W", "_", f"{name}{path}_{route.method.lower()}"),
+            "parameters": [{"name": each, **_PATH_PARAMETER} for each in parameters],
+            "responses": {"200": {"description": "Successful Response"}},
+        }
+        if route.body:
+            schema = route.body.model_json_schema(ref_template="#/components/schemas/{model}")
+            schemas |= schema.pop("$defs", {})
+            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+    info = {"title": "inflight", "version": "0.1.0"}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas}}

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with three faults mended."""
+"""uvicorn's HTTP connection, made to cope with stalled clients, endless headers and offers to upgrade."""
 
 import asyncio
 import math

@@ -7,14 +7,16 @@ import time
 from collections import deque
 from pathlib import Path
 
-from fastapi import FastAPI
-from starlette.responses import HTMLResponse
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
 
+from inflight.errors import InflightError
 from inflight.scheduler.policies import policy_names
 from inflight.scheduler.stats import Stats
-from inflight.server.errors import Json
-from inflight.server.http import JsonResponse
-from inflight.server.service import Service
+from inflight.server.common.service import Service
+from inflight.server.errors import status_of
+from inflight.server.http import Json, Route
+from inflight.server.openai.errors import openai_error
 
 STEPS_SHOWN = 240
 PAGE = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
@@ -25,22 +27,15 @@ CONTENT_POLICY = (
 )
 
 
-def dashboard_page(status: int = 200) -> HTMLResponse:
-    """It is also the body of the 401 for a visitor without a key, whom it then asks for one."""
-    return HTMLResponse(PAGE, status, {"content-security-policy": CONTENT_POLICY})
-
-
-def add_dashboard(app: FastAPI, service: Service) -> None:
+def routes(service: Service) -> list[Route]:
     engine, policies = service.engine, policy_names()
     steps: deque[tuple[float, Stats]] = deque(maxlen=STEPS_SHOWN)
     engine.watchers.append(lambda stats: steps.append((time.monotonic(), stats)))
 
-    @app.get("/dashboard", response_class=HTMLResponse)
-    async def dashboard() -> HTMLResponse:
-        return dashboard_page()
+    async def dashboard(request: Request) -> Response:
+        return _page(200)
 
-    @app.get("/dashboard/data")
-    async def dashboard_data() -> JsonResponse:
+    async def dashboard_data(request: Request) -> Json:
         settings, now = await engine.reconfigure({}), time.monotonic()
         answers = [
             {"age": now - end, "ttft_ms": 1000 * ttft, "tpot_ms": tpot and 1000 * tpot, "waited_for": waited_for}
@@ -48,7 +43,18 @@ def add_dashboard(app: FastAPI, service: Service) -> None:
         ]
         about = {"model": service.settings.model_names[0], "settings": settings, "policies": policies}
         recent = [_row(stats) | {"age": now - end} for end, stats in steps]
-        return JsonResponse(about | {"now": _row(engine.stats), "steps": recent, "answers": answers})
+        return about | {"now": _row(engine.stats), "steps": recent, "answers": answers}
+
+    return [Route("GET", "/dashboard", dashboard, on_error=_refusal), Route("GET", "/dashboard/data", dashboard_data)]
+
+
+def _page(status: int) -> Response:
+    return HTMLResponse(PAGE, status, {"content-security-policy": CONTENT_POLICY})
+
+
+def _refusal(error: InflightError) -> Response:
+    """A browser cannot send a key when it opens a page, so the 401 is the page itself, which then asks for one."""
+    return _page(401) if status_of(error) == 401 else openai_error(error)
 
 
 def _row(stats: Stats) -> Json:

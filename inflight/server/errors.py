@@ -1,27 +1,42 @@
-"""Errors as OpenAI's clients expect them."""
+"""From an exception to a status and headers. The error's body is each protocol's own."""
 
 import logging
-from typing import Any
+from collections.abc import Mapping
+
+from starlette.requests import ClientDisconnect
 
 from inflight.errors import EngineError, InflightError, ModelError, RequestError
 
 logger = logging.getLogger(__name__)
-Json = dict[str, Any]
-_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 class HttpError(RequestError):
     """A refusal with another status than 400."""
 
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(message, param, code)
-        self.status = status
+        self.status, self.headers = status, headers
 
 
-def as_told(error: Exception) -> InflightError:
-    """What the client hears of any error. A fault of ours is logged, since its text might quote another's prompt."""
+def hung_up() -> HttpError:
+    """No client sees it, but the metrics do, and must not count a failure of the server. The status is nginx's."""
+    return HttpError(499, "The client hung up.")
+
+
+def for_client(error: Exception) -> InflightError:
+    """An unexpected exception is logged and not shown, since its text might quote another client's prompt."""
     if isinstance(error, InflightError):
         return error
+    if isinstance(error, ClientDisconnect):
+        return hung_up()
     logger.error("A request failed unexpectedly.", exc_info=error)
     return HttpError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
 
@@ -34,10 +49,5 @@ def status_of(error: InflightError) -> int:
     return 503 if isinstance(error, EngineError) else 400
 
 
-def error_body(error: InflightError) -> Json:
-    status = status_of(error)
-    kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
-    param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
-    # LangChain looks for this code in the openai package's exception, which shows only the message.
-    message = f"{error} ({code})" if code == "context_length_exceeded" else str(error)
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+def headers_of(error: InflightError) -> Mapping[str, str] | None:
+    return (isinstance(error, HttpError) and error.headers) or _HEADERS.get(status_of(error))

@@ -4,29 +4,20 @@ import hashlib
 import hmac
 import ipaddress
 import re
-import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.requests import Request
+from starlette.types import Message, Receive
 
-from inflight.server.dashboard import dashboard_page
 from inflight.server.errors import HttpError
-from inflight.server.http import error_response
-from inflight.server.service import Caller, Service
-from inflight.server.view import new_id
+from inflight.server.settings import ServerSettings
 
 READING = ("GET", "HEAD", "OPTIONS")
-_REQUEST_ID = re.compile(r"[\x20-\x7e]{1,256}")
 
 
 class Guard:
-    """Plain ASGI, since Starlette's BaseHTTPMiddleware hides hang-ups."""
-
-    def __init__(self, app: ASGIApp, service: Service, on_loopback: bool) -> None:
-        settings = service.settings
-        self._metrics = service.metrics
-        self._app = app
+    def __init__(self, settings: ServerSettings, on_loopback: bool) -> None:
         self._settings = settings
         self._on_loopback = on_loopback
         self._api_keys = [_hashed(key.encode()) for key in settings.api_key]
@@ -34,31 +25,28 @@ class Guard:
         self._public = ("/health", "/metrics") if settings.public_metrics else ("/health",)
         self._names = {name.lower() for name in ("localhost", settings.host, *settings.allowed_host)}
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        given_id = headers.get("x-request-id", "")
-        request_id = given_id if _REQUEST_ID.fullmatch(given_id) else new_id("req_")
+    def admit(self, request: Request) -> str:
+        """Raises an HttpError, or returns the name under which the caller's requests are accounted and cached."""
+        self._check_page(request.headers)
+        key_name = self._check_key(request.method, request.scope["path"], request.headers)
+        self._check_body(request.method, request.headers)
+        return key_name
 
-        def send_with_id(message: Message) -> Awaitable[None]:  # no coroutine of its own: every token passes here
-            if "status" in message:
-                self._metrics.responded(message["status"])
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-            return send(message)
+    def bounded(self, receive: Receive) -> Receive:
+        """`receive`, with the limit on a body's size. A chunked one does not give its size ahead."""
+        size = 0
 
-        try:
-            self._check_page(headers)
-            key_name = self._check_key(scope["method"], scope["path"], headers)
-            self._check_body(scope["method"], headers)
-        except HttpError as error:
-            # A browser cannot send a key when it opens a page, so the refusal is the page, which asks for one.
-            asks_for_key = error.status == 401 and scope["path"] == "/dashboard"
-            await (dashboard_page(401) if asks_for_key else error_response(error))(scope, receive, send_with_id)
-            return
-        scope["caller"] = Caller(request_id, key_name, time.monotonic())
-        await self._app(scope, self._bounded(receive), send_with_id)
+        async def counting() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            self._check_size(size)
+            return message
+
+        return counting
 
     def _check_page(self, headers: Headers) -> None:
-        """Keep web pages out, also one whose own name has been pointed at this machine."""
+        """Keep web pages out, also one whose own name has been pointed at this machine (DNS rebinding)."""
         host = headers.get("host", "localhost").lower()
         name = re.sub(r":\d*$", "", host).strip("[]")
         trusted = name in self._names or _is_address(name)
@@ -71,7 +59,6 @@ class Guard:
             raise HttpError(403, f"The Origin {origin!r:.100} may not call this server: name it with --allowed-origin.")
 
     def _check_key(self, method: str, path: str, headers: Headers) -> str:
-        """The name under which the caller's requests are accounted and cached."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = _hashed(token.encode("latin-1") if scheme.lower() == "bearer" else b"")
         key, is_admin = _find(given, self._api_keys), _find(given, self._admin_keys) is not None
@@ -94,19 +81,6 @@ class Guard:
             raise HttpError(
                 413, f"The body passes the limit of {limit} bytes (--max-body-bytes).", code="limit_exceeded"
             )
-
-    def _bounded(self, receive: Receive) -> Receive:
-        """A chunked body does not say its size ahead."""
-        size = 0
-
-        async def counting() -> Message:
-            nonlocal size
-            message = await receive()
-            size += len(message.get("body", b""))
-            self._check_size(size)
-            return message
-
-        return counting
 
 
 def _hashed(key: bytes) -> bytes:

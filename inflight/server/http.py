@@ -1,25 +1,55 @@
-"""Between the protocol and ASGI: reading a body, and sending an answer while watching for a hang-up."""
+"""What routes are made of: their declaration, their caller, JSON responses, and watching for a hang-up."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from starlette.requests import ClientDisconnect, Request
+from pydantic import BaseModel
+from pydantic_core import to_json
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive
 
 from inflight.errors import InflightError
-from inflight.server.errors import HttpError, error_body, status_of
-from inflight.server.service import Answer
-from inflight.server.view import encode
+from inflight.server.errors import HttpError, headers_of, hung_up, status_of
 
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
-]
+Json = dict[str, Any]
+
+
+class Route(NamedTuple):
+    method: str
+    path: str  # in Starlette's notation
+    handler: Callable[[Request], Awaitable[Response | Json]]
+    body: type[BaseModel] | None = None  # for /openapi.json. The handler parses it, a large one off the event loop
+    # The response to any error at this path, the guard's too. By default it is OpenAI's.
+    on_error: Callable[[InflightError], Response] | None = None
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return ("GET", "HEAD") if self.method == "GET" else (self.method,)
+
+
+class Caller(NamedTuple):
+    """A handler finds it in `request.scope["caller"]`."""
+
+    request_id: str
+    key_name: str  # stands for the caller's API key; empty on a server without keys
+    arrival: float  # by time.monotonic
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def encode(value: Any) -> bytes:
+    """JSON in ASCII, since some clients split lines on U+2028 and its like.
+
+    An iterator is written as a list, an item at a time. Give a large answer as one: it then takes little memory, and
+    lets other threads run.
+    """
+    return to_json(value, ensure_ascii=True, inf_nan_mode="null")
 
 
 class JsonResponse(Response):
@@ -29,22 +59,9 @@ class JsonResponse(Response):
         return encode(content)
 
 
-def error_response(error: InflightError) -> Response:
-    status = status_of(error)
-    return JsonResponse(error_body(error), status, _ERROR_HEADERS.get(status))
-
-
-async def read_body(request: Request) -> bytes:
-    """The guard has bounded its size."""
-    try:
-        return await request.body()
-    except ClientDisconnect:
-        raise _hung_up() from None
-
-
-def _hung_up() -> HttpError:
-    """No client sees it, but the metrics do, and must not count a failure of the server. The status is nginx's."""
-    return HttpError(499, "The client hung up.")
+def error_response(error: InflightError, body: Json) -> Response:
+    """The status and headers are the same in every protocol."""
+    return JsonResponse(body, status_of(error), headers_of(error))
 
 
 @contextmanager
@@ -54,7 +71,7 @@ def ending_with_client(receive: Receive, abort: Callable[[HttpError | None], Non
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        abort(_hung_up())
+        abort(hung_up())
 
     watcher = asyncio.create_task(watch())
     try:
@@ -62,21 +79,3 @@ def ending_with_client(receive: Receive, abort: Callable[[HttpError | None], Non
     finally:
         watcher.cancel()
         abort(None)
-
-
-class AnswerResponse(Response):
-    def __init__(self, answer: Answer) -> None:
-        super().__init__()
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ending_with_client(receive, self._answer.call.abort):
-            if not self._answer.view.body.stream:
-                await Response(await self._answer.whole(), media_type=JsonResponse.media_type)(scope, receive, send)
-                return
-            if self._answer.call.choices[0].request.grammar is not None:
-                await self._answer.call.peek()  # a grammar that does not compile gets a status of its own
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            async for events in self._answer.stream():
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            await send({"type": "http.response.body"})

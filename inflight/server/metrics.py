@@ -16,7 +16,7 @@ from inflight.scheduler.stats import Stats
 
 SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 3, 5, 7.5)]
 COUNTS = [0, *(2**power for power in range(17))]
-STEPS_COUNTED_TOGETHER = 64  # each step leaves the processor's caches cold, so one at a time is far dearer
+STEPS_COUNTED_TOGETHER = 64  # a step leaves the processor's caches cold, so counting each by itself costs more
 # Fields of Stats.
 GAUGES = {
     "blocks": ("kv_cache_blocks", "Blocks in the KV cache."),

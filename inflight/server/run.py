@@ -14,12 +14,12 @@ from inflight.engine.async_engine import AsyncEngine
 from inflight.engine.process.gc_tuning import tune_gc
 from inflight.host import allow_many_connections
 from inflight.server.app import build_app
+from inflight.server.common.service import Service
 from inflight.server.connection import Connection
 from inflight.server.listener import BACKLOG, listen
-from inflight.server.service import Service
 from inflight.server.settings import ServerSettings
 
-LAST_WORDS_SECONDS = 1  # for error events to reach their clients
+FLUSH_SECONDS = 1  # for error events to reach their clients
 # Longer than clients and load balancers keep an idle connection, so that none sends into one that is closing.
 KEEP_ALIVE_SECONDS = 75
 
@@ -39,7 +39,7 @@ class Server(uvicorn.Server):
         deadline = 0 if self._engine.failure else self._deadline
         later = asyncio.get_running_loop().call_later
         later(deadline, self._engine.abort_all, "The server is shutting down.")
-        later(deadline + LAST_WORDS_SECONDS, self._drop_clients)
+        later(deadline + FLUSH_SECONDS, self._drop_clients)
         await super().shutdown(sockets)
 
     def _drop_clients(self) -> None:
@@ -60,11 +60,8 @@ async def run_server(engine: AsyncEngine, settings: ServerSettings, listener: so
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)  # or uvicorn would die of the signal once it has drained
         address = f"[{host}]" if ":" in host else host
-        cache = (
-            ""
-            if engine.frontend.config.head
-            else f", with a cache of {engine.frontend.limits.kv_cache_tokens:,} tokens,"
-        )
+        frontend = engine.frontend
+        cache = "" if frontend.config.head else f", with a cache of {frontend.limits.kv_cache_tokens:,} tokens,"
         about = f"{settings.model_names[0]} on {engine.description}{cache}"
         print(f"Serving {about} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
         await server.serve([listener])

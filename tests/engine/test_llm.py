@@ -270,7 +270,7 @@ async def main():
 settings = dict(model="llama-3.2-1b", random_weights=True, step_time=0.001)
 print(len(LLM(**settings).generate([1], SamplingParams(max_tokens=2))[0].token_ids))
 asyncio.run(main())
-print(*sys.modules.keys() & {"fastapi", "pydantic", "uvicorn", "llguidance", "torch"})
+print(*sys.modules.keys() & {"starlette", "pydantic", "uvicorn", "llguidance", "torch"})
 """)
     ran = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=120)
     assert (ran.stdout.split(), ran.stderr) == (["2", "3"], "")

@@ -3,16 +3,16 @@
 import hmac
 import json
 import socket
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import psutil
 import pytest
-from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from inflight import InflightError
-from inflight.server.guard import Guard
+from inflight.server.app import App
+from inflight.server.http import Route
 from inflight.server.settings import ServerSettings
 from tests.server.support import CHAT, COMPLETIONS, HELLO, saying
 
@@ -25,9 +25,9 @@ def bearing(key):
 
 
 def guarded(on_loopback=True, **settings):
-    """The guard alone, so that no test need listen beyond loopback."""
-    guard = Guard(Response(), Mock(settings=ServerSettings(**settings)), on_loopback)
-    return TestClient(guard, base_url="http://localhost")
+    """The guard before routes that do nothing, so that no test need listen beyond loopback."""
+    routes = [Route(method, "/{path:path}", AsyncMock(return_value={})) for method in ("GET", "POST", "PUT")]
+    return TestClient(App(routes, Mock(settings=ServerSettings(**settings)), on_loopback), base_url="http://localhost")
 
 
 def test_the_server_listens_only_on_loopback_and_holds_no_connection_to_elsewhere(paced):

@@ -10,8 +10,8 @@ import pytest
 from inflight import AsyncEngine
 from inflight.engine.frontend.tokenizer import Tokenizer
 from inflight.server.app import build_app
+from inflight.server.common.service import Service
 from inflight.server.openai.completions import CompletionView
-from inflight.server.service import Service
 from inflight.server.settings import ServerSettings
 from tests.server.support import CHAT, COMPLETIONS, HELLO, events_of
 

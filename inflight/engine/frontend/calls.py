@@ -31,7 +31,7 @@ class Call:
     """The sequences of one call. Deltas that the reader has not yet taken are joined, so they take little room."""
 
     def __init__(
-        self, choices: Sequence[Choice], sequences: OpenSequences, end: EndInLoop, most_bytes: float = math.inf
+        self, choices: Sequence[Choice], sequences: OpenSequences, end: EndInLoop, max_bytes: float = math.inf
     ) -> None:
         self.choices = choices
         self.unfinished = len(choices)
@@ -39,7 +39,7 @@ class Call:
         self._unread: dict[int, Output] = {}
         self._begun: set[int] = set()  # the choices of which the reader has had something
         self._error: InflightError | None = None
-        self._most_bytes, self._held_bytes = most_bytes, 0
+        self._max_bytes, self._held_bytes = max_bytes, 0
         self._token_bytes = answer_bytes(1, choices[0].request.params.logprobs) if choices else 0
         sequences.update({choice.request.id: (choice, self) for choice in choices})
 
@@ -51,7 +51,7 @@ class Call:
         return ready
 
     def take(self, ready: list[Output], whole: bool = False) -> list[Output]:
-        """Mark them as read. Whole answers still count towards `most_bytes`, since their reader keeps them all."""
+        """Mark them as read. Whole answers still count towards `max_bytes`, since their reader keeps them all."""
         for each in ready:
             del self._unread[each.index]
             self._begun.add(each.index)
@@ -66,9 +66,9 @@ class Call:
             return
         delta = choice.absorb(update)
         self._held_bytes += len(delta.token_ids) * self._token_bytes
-        if self._held_bytes > self._most_bytes:
+        if self._held_bytes > self._max_bytes:
             self._unread.clear()
-            self.abort(RequestError(ANSWER_TOO_LARGE.format(self._most_bytes), "max_tokens", "limit_exceeded"))
+            self.abort(RequestError(ANSWER_TOO_LARGE.format(self._max_bytes), "max_tokens", "limit_exceeded"))
             return
         join_into(self._unread, delta)
         if update.finish_reason:

@@ -28,7 +28,7 @@ QUICK, THOROUGH = Allowance(0.5, 64 << 20), Allowance(10.0, 256 << 20)
 COMPILING_AT_ONCE = {QUICK: 2, THOROUGH: 1}
 SLOW_SECONDS, LATE_SECONDS = 0.01, 0.1  # a step's wait that marks a grammar as slow, and the longest that it waits
 SLOW_ROUNDS = 64  # for which the mark lasts
-MOST_PROCESSES, MOST_IDLE = 512, 16
+MAX_PROCESSES, MAX_IDLE = 512, 16
 PROCESS_BYTES = 2 << 20  # that a fork costs before it allocates anything
 
 
@@ -180,7 +180,7 @@ class GrammarPool:
         compiling = sum(each.first_mask is None and each.allowance == allowance for each in self._busy.values())
         if compiling >= COMPILING_AT_ONCE[allowance]:
             return False
-        while len(self._alive) >= MOST_PROCESSES or self._memory() > self._budget // 2:
+        while len(self._alive) >= MAX_PROCESSES or self._memory() > self._budget // 2:
             if not self._idle:
                 return False
             self._drop(next(iter(self._idle)))
@@ -203,7 +203,7 @@ class GrammarPool:
             self._send(grammar, Advance(unsent))
         if not grammar.sequences and grammar in self._alive:
             self._idle[grammar] = None
-            if len(self._idle) > MOST_IDLE:
+            if len(self._idle) > MAX_IDLE:
                 self._drop(next(iter(self._idle)))
 
     def _send(self, grammar: Grammar, message: Compile | Advance) -> None:

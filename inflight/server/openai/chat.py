@@ -7,16 +7,17 @@ from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.outputs import Output, TokenLogprob
 from inflight.errors import RequestError
 from inflight.params import MAX_LOGPROBS
-from inflight.server.bodies import Body, Few, GenerationBody, Many
-from inflight.server.conversation import Chat
-from inflight.server.errors import Json
-from inflight.server.messages import AnyToolChoice, Message, TemplateVariables, Tool, ToolChoice
-from inflight.server.reply import Part, ReplyParser
-from inflight.server.view import ChoicesView, finite, new_id, token_name
+from inflight.server.common.bodies import Body, LongList, ShortList
+from inflight.server.common.conversation import Chat
+from inflight.server.common.messages import AnyToolChoice, Message, TemplateVariables, Tool, ToolChoice
+from inflight.server.common.reply import Part, ReplyParser
+from inflight.server.http import Json, new_id
+from inflight.server.openai.bodies import OpenAIBody
+from inflight.server.openai.choices import ChoicesView, finite, token_name
 
 
 class ConversationBody(Body):
-    tools: Few[Tool] = []
+    tools: ShortList[Tool] = []
     chat_template_kwargs: TemplateVariables = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -26,22 +27,22 @@ class ConversationBody(Body):
         return self.chat_template_kwargs | own
 
 
-class ChatBody(GenerationBody, ConversationBody):
-    lacking = {
-        **GenerationBody.lacking,
+class ChatBody(OpenAIBody, ConversationBody):
+    unsupported = {
+        **OpenAIBody.unsupported,
         "functions": "use tools",
         "function_call": "use tool_choice",
         "audio": "this server gives only text",
         "web_search_options": "this server fetches nothing",
     }
-    messages: Few[Message]
+    messages: ShortList[Message]
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tool_choice: AnyToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    modalities: Many[str] = []
+    modalities: LongList[str] = []
 
 
 class ChatView(ChoicesView):

@@ -9,10 +9,10 @@ from pydantic import SkipValidation
 from inflight.engine.frontend.frontend import Frontend, Prompt
 from inflight.engine.outputs import Output, TokenLogprob
 from inflight.errors import RequestError
-from inflight.server.bodies import GenerationBody
-from inflight.server.conversation import Chat
-from inflight.server.errors import Json
-from inflight.server.view import ChoicesView, finite, token_name
+from inflight.server.common.conversation import Chat
+from inflight.server.http import Json
+from inflight.server.openai.bodies import OpenAIBody
+from inflight.server.openai.choices import ChoicesView, finite, token_name
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 Prompts = SkipValidation[str | list[int] | list[str] | list[list[int]]]  # see `listed_prompts`
@@ -26,8 +26,8 @@ def listed_prompts(given: Any, name: str) -> list[Prompt]:
     return prompts
 
 
-class CompletionBody(GenerationBody):
-    lacking = {**GenerationBody.lacking, "suffix": "put the model's own fill-in-the-middle tokens in the prompt"}
+class CompletionBody(OpenAIBody):
+    unsupported = {**OpenAIBody.unsupported, "suffix": "put the model's own fill-in-the-middle tokens in the prompt"}
     prompt: Prompts
     max_tokens: int | None = None
     echo: bool = False
@@ -46,12 +46,13 @@ class CompletionView(ChoicesView):
 
     def __init__(self, body: CompletionBody, model: str, frontend: Frontend, chat: Chat) -> None:
         super().__init__(body, model, frontend, chat)
-        if body.best_of > max(body.n, 1):
+        if body.best_of > body.sampling.n:
             raise RequestError("best_of is not supported: ask for n choices with logprobs, and pick one.", "best_of")
         given = listed_prompts(body.prompt, "prompt")
         self.prompts = [frontend.encode(prompt, body.add_special_tokens) for prompt in given]
+        default_max_tokens = max(DEFAULT_MAX_TOKENS, body.sampling.min_tokens)
         self.params = body.constraint() | {
-            "max_tokens": max(DEFAULT_MAX_TOKENS, body.min_tokens) if body.max_tokens is None else body.max_tokens,
+            "max_tokens": default_max_tokens if body.max_tokens is None else body.max_tokens,
             "logprobs": body.logprobs,
             "prompt_logprobs": body.logprobs if body.echo else None,
         }

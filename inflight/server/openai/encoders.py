@@ -2,8 +2,8 @@
 
 import base64
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -14,12 +14,10 @@ from starlette.responses import Response
 from inflight.engine.frontend.encoders import Embedding, EncoderFrontend, Encoding, Overflow
 from inflight.engine.frontend.frontend import RequestOptions
 from inflight.engine.outputs import Output
-from inflight.server.bodies import Body, Few, QueuedBody
-from inflight.server.errors import Json
-from inflight.server.http import JsonResponse, ending_with_client, read_body
+from inflight.server.common.bodies import Body, QueuedBody, ShortList
+from inflight.server.common.service import Service, request_options
+from inflight.server.http import Json, JsonResponse, Route, ending_with_client, new_id
 from inflight.server.openai.completions import Prompts, listed_prompts
-from inflight.server.service import Service, request_options
-from inflight.server.view import new_id
 
 WINDOW_BYTES = 2048
 
@@ -84,7 +82,7 @@ class Document(Body):
 
 class RerankBody(EncoderBody):
     query: str
-    documents: Few[str | Document]
+    documents: ShortList[str | Document]
     top_n: int | None = None
     return_documents: bool = True
 
@@ -104,18 +102,13 @@ class RerankBody(EncoderBody):
         return {"results": results}
 
 
-BODIES: dict[str, type[EncoderBody]] = {"/v1/embeddings": EmbeddingsBody, "/v1/rerank": RerankBody}
-
-
-def handler(service: Service, kind: type[EncoderBody]) -> Callable[[Request], Awaitable[Response]]:
-    async def encode(request: Request) -> Response:
-        return await _respond(service, kind, request)
-
-    return encode
+def routes(service: Service) -> list[Route]:
+    bodies: dict[str, type[EncoderBody]] = {"/v1/embeddings": EmbeddingsBody, "/v1/rerank": RerankBody}
+    return [Route("POST", path, partial(_respond, service, body), body) for path, body in bodies.items()]
 
 
 async def _respond(service: Service, kind: type[EncoderBody], request: Request) -> Response:
-    raw, caller, answer_id = await read_body(request), request.scope["caller"], new_id("enc-")
+    raw, caller, answer_id = await request.body(), request.scope["caller"], new_id("enc-")
 
     def prepare() -> tuple[EncoderBody, Encoding]:
         body = service.parse(kind, raw)

@@ -9,10 +9,9 @@ from pydantic import BeforeValidator, Field
 from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.outputs import Output
 from inflight.errors import InflightError, RequestError
-from inflight.server.bodies import Body, Few, GenerationBody, JsonSchema, Many, ResponseFormat
-from inflight.server.conversation import Chat
-from inflight.server.errors import Json, error_body
-from inflight.server.messages import (
+from inflight.server.common.bodies import Body, LongList, ShortList
+from inflight.server.common.conversation import Chat
+from inflight.server.common.messages import (
     AnyToolChoice,
     Content,
     Function,
@@ -24,8 +23,11 @@ from inflight.server.messages import (
     ToolChoice,
     text_of,
 )
-from inflight.server.reply import Part
-from inflight.server.view import View, encode, new_id
+from inflight.server.common.reply import Part
+from inflight.server.common.view import View
+from inflight.server.http import Json, encode, new_id
+from inflight.server.openai.bodies import JsonSchema, OpenAIBody, ResponseFormat
+from inflight.server.openai.errors import error_body
 
 STATELESS = "this server stores nothing, so resend the whole history in input"
 ECHOED = {"instructions", "max_output_tokens", "tools", "parallel_tool_calls", "metadata", "temperature", "top_p"}
@@ -61,22 +63,22 @@ def _as_items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-class ResponsesBody(GenerationBody):
-    lacking = {
-        **GenerationBody.lacking,
+class ResponsesBody(OpenAIBody):
+    unsupported = {
+        **OpenAIBody.unsupported,
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), STATELESS),
         "background": "wait for the answer, or stream it",
         "top_logprobs": "use /v1/chat/completions for logprobs",
     }
-    input: Annotated[Few[Item], BeforeValidator(_as_items, json_schema_input_type=str | list[Item])]
+    input: Annotated[ShortList[Item], BeforeValidator(_as_items, json_schema_input_type=str | list[Item])]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Few[FunctionTool] = []
+    tools: ShortList[FunctionTool] = []
     tool_choice: AnyToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     metadata: Json = {}
-    include: Many[str] = []
+    include: LongList[str] = []
     chat_template_kwargs: TemplateVariables = {}
     n: Literal[1] = 1
 
@@ -124,7 +126,7 @@ TEXT_KINDS = {
 
 
 class ResponsesView(View):
-    """The unstreamed answer is what the same events build."""
+    """An unstreamed answer is built by the same events as a stream, which are then not sent."""
 
     body_type = ResponsesBody
     id_prefix = "resp_"

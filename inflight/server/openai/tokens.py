@@ -1,12 +1,17 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info, as vLLM has them."""
 # ruff: noqa: RUF012  (pydantic copies its defaults)
 
+from collections.abc import Callable
+
+from starlette.requests import Request
+from starlette.responses import Response
+
 from inflight.errors import RequestError
-from inflight.server.bodies import Few, Many, ModelBody
-from inflight.server.errors import Json
-from inflight.server.messages import Message
+from inflight.server.common.bodies import LongList, ModelBody, ShortList
+from inflight.server.common.messages import Message
+from inflight.server.common.service import Service
+from inflight.server.http import Json, JsonResponse, Route
 from inflight.server.openai.chat import ConversationBody
-from inflight.server.service import Service
 
 # Evaluations tokenize documents longer than the context, and then cut them.
 MAX_CHARACTERS = 500_000
@@ -14,15 +19,33 @@ MAX_CHARACTERS = 500_000
 
 class TokenizeBody(ModelBody, ConversationBody):
     prompt: str | None = None
-    messages: Few[Message] = []
+    messages: ShortList[Message] = []
     add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
 
 
 class DetokenizeBody(ModelBody):
-    tokens: Many[int] = []
+    tokens: LongList[int] = []
 
 
-def tokenize(service: Service, raw: bytes) -> Json:
+def routes(service: Service) -> list[Route]:
+    def route(path: str, body: type[ModelBody], work: Callable[[Service, bytes], Json]) -> Route:
+        async def convert(request: Request) -> Response:
+            raw = await request.body()
+            return await service.engine.off_loop(len(raw), lambda: JsonResponse(work(service, raw)))
+
+        return Route("POST", path, convert, body)
+
+    async def tokenizer_info(request: Request) -> Json:
+        return _tokenizer_info(service)
+
+    return [
+        route("/tokenize", TokenizeBody, _tokenize),
+        route("/detokenize", DetokenizeBody, _detokenize),
+        Route("GET", "/tokenizer_info", tokenizer_info),
+    ]
+
+
+def _tokenize(service: Service, raw: bytes) -> Json:
     body, frontend = service.parse(TokenizeBody, raw), service.engine.frontend
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Give either prompt or messages.", "prompt")
@@ -37,13 +60,13 @@ def tokenize(service: Service, raw: bytes) -> Json:
     return {"count": len(tokens), "max_model_len": frontend.limits.max_seq_len, "tokens": tokens}
 
 
-def detokenize(service: Service, raw: bytes) -> Json:
+def _detokenize(service: Service, raw: bytes) -> Json:
     body, frontend = service.parse(DetokenizeBody, raw), service.engine.frontend
     _check_length(service, len(body.tokens), "tokens")
     return {"prompt": frontend.tokenizer.decode(frontend.checked_tokens(body.tokens, "tokens"))}
 
 
-def tokenizer_info(service: Service) -> Json:
+def _tokenizer_info(service: Service) -> Json:
     frontend = service.engine.frontend
     pretrained = frontend.tokenizer.pretrained
     return {

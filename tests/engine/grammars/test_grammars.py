@@ -134,7 +134,7 @@ def test_a_process_that_dies_fails_only_its_grammar_and_a_lost_fork_server_is_re
 
 
 def test_more_grammars_than_may_have_processes_take_turns(llm, monkeypatch):
-    monkeypatch.setattr(pool, "MOST_PROCESSES", 3)
+    monkeypatch.setattr(pool, "MAX_PROCESSES", 3)
     answers = llm.generate(["Hi"] * 12, [SamplingParams(json_schema={"const": at}) for at in range(12)])
     assert [each.text for each in answers] == list(map(str, range(12)))
     assert len(llm._grammars._alive) <= 3

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.grammars.rules import text_rule
 from inflight.errors import RequestError
-from inflight.server.bodies import parse_json
-from inflight.server.errors import Json
-from inflight.server.messages import Function, Message, ToolCall, ToolChoice, text_of
-from inflight.server.reply import ReplyParser
-from inflight.server.tools import HERMES, MISTRAL, CallFormat, Calling, GrammarWriter, format_of
+from inflight.server.common.bodies import parse_json
+from inflight.server.common.messages import Function, Message, ToolCall, ToolChoice, text_of
+from inflight.server.common.reply import ReplyParser
+from inflight.server.common.tools import HERMES, MISTRAL, CallFormat, Calling, GrammarWriter, format_of
+from inflight.server.http import Json
 
 TOOLS_PROMPT = """You can call these functions:
 <tools>
@@ -44,7 +44,7 @@ class Turn:
 
 
 class Chat:
-    """The model's chat template, with what it lacks made up for."""
+    """The model's chat template. If it has no place for tools or a system prompt, they go into other turns."""
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
@@ -106,7 +106,7 @@ class Chat:
         return Turn(prompt, constraint, calling, "<think>" if thinking == "open" else opening)
 
     def thinking(self, prompt: str) -> str | None:
-        """ "open" if the prompt has begun the model's thinking, "optional" if the model may begin it."""
+        """Gives "open" if the prompt has begun the model's thinking, and "optional" if the model may begin it."""
         ending = prompt[-32:].rstrip()
         if ending.endswith("<think>"):
             return "open"

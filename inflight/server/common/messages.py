@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from inflight.errors import RequestError
-from inflight.server.bodies import Body, Few, without_nulls
-from inflight.server.errors import Json
+from inflight.server.common.bodies import Body, ShortList, without_nulls
+from inflight.server.http import Json
 
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "reasoning_text")
 
 
 class ContentPart(Body):
     # vLLM's clients may leave the type out.
-    lacking = dict.fromkeys(("image_url", "input_audio", "audio_url", "video_url", "file"), "send only text")
+    unsupported = dict.fromkeys(("image_url", "input_audio", "audio_url", "video_url", "file"), "send only text")
     type: str = Field("text", examples=["text"])
     text: str = ""
     refusal: str = ""
@@ -31,7 +31,7 @@ def _as_parts(content: Any) -> Any:
     return [{"text": content}] if isinstance(content, str) else content
 
 
-Content = Annotated[Few[ContentPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart])]
+Content = Annotated[ShortList[ContentPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart])]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 TemplateVariables = Annotated[Json, BeforeValidator(without_nulls)]
 
@@ -51,11 +51,11 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    lacking = {"audio": "this server takes only text", "function_call": "use tool_calls"}
+    unsupported = {"audio": "this server takes only text", "function_call": "use tool_calls"}
     role: Role
     content: Content = []
     name: str | None = None
-    tool_calls: Few[ToolCall] = []
+    tool_calls: ShortList[ToolCall] = []
     tool_call_id: str = ""
     reasoning_content: str | None = None
     reasoning: str | None = None

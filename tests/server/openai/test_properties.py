@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from benchmarks import soak, structured
-from inflight.server.app import VIEWS
+from inflight.server.openai.routes import VIEWS
 from tests.server.support import CHAT, CITY, COMPLETIONS, RESPONSES, WEATHER, Server, joined, saying, wait_for
 
 TEXT = st.text("ab 🦜é\n<", min_size=1, max_size=12)

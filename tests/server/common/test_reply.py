@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inflight.server.messages import Function
-from inflight.server.reply import ReplyParser
-from inflight.server.tools import HERMES, LLAMA, MISTRAL, Calling
+from inflight.server.common.messages import Function
+from inflight.server.common.reply import ReplyParser
+from inflight.server.common.tools import HERMES, LLAMA, MISTRAL, Calling
 
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<tool", "[TOOL"),

@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.settings import EngineSettings
-from inflight.server.conversation import Chat
-from inflight.server.messages import Function, Message, ToolChoice
+from inflight.server.common.conversation import Chat
+from inflight.server.common.messages import Function, Message, ToolChoice
 from tests.server.models import LLAMA_TEMPLATE, MISTRAL_TEMPLATE, THINKING_TEMPLATE, save_sentencepiece_model
 from tests.server.support import CITY
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from inflight.errors import RequestError
-from inflight.server.bodies import parse_json
-from inflight.server.tools import Calling
+from inflight.server.common.bodies import parse_json
+from inflight.server.common.tools import Calling
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')

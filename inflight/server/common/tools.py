@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from inflight.engine.grammars.rules import json_rule
 from inflight.errors import RequestError
-from inflight.server.errors import Json
-from inflight.server.messages import Function, ToolChoice
+from inflight.server.common.messages import Function, ToolChoice
+from inflight.server.http import Json
 
 ANY_TEXT = r"/(?s:.*)/"
 
@@ -104,7 +104,7 @@ class GrammarWriter:
     """Writes the grammar of a chat answer: perhaps thinking, then calls, a schema's instance or free text."""
 
     def __init__(self, markers: Mapping[str, int]) -> None:
-        self._markers = markers  # those that are tokens of their own, which a grammar names by id
+        self._markers = markers  # such as <think>, where they are single tokens: a grammar names those by id
 
     def write(self, answer: str | None, calling: Calling | None, opened: bool, thinking: str | None) -> str:
         """`answer` is a rule for the text. `opened`: the prompt ends in `calling.opening`. See `Chat.thinking`."""

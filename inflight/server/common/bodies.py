@@ -1,0 +1,123 @@
+"""What all request bodies share: how they are read, and the sampling options."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
+from pydantic_core import from_json
+
+from inflight.errors import RequestError
+from inflight.params import SamplingParams, follows_model
+
+T = TypeVar("T")
+LongList = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong items would be slow to refuse
+MAX_ITEMS = 10_000  # messages, parts or tools in one list
+MAX_INNER_ITEMS = 50_000  # parts and calls in all the messages together
+
+
+def _check_inner_items(given: Any) -> Any:
+    records = [each for each in given[:MAX_ITEMS] if isinstance(each, dict)] if isinstance(given, list) else ()
+    if sum(len(value) for each in records for value in each.values() if isinstance(value, list)) > MAX_INNER_ITEMS:
+        raise RequestError(f"The parts and calls pass the limit of {MAX_INNER_ITEMS}.", code="limit_exceeded")
+    return given
+
+
+ShortList = Annotated[list[T], Field(fail_fast=True, max_length=MAX_ITEMS), BeforeValidator(_check_inner_items)]
+
+
+def parse_json(raw: bytes, what: str = "The body") -> Any:
+    """Stricter than the standard library, which admits NaN and lone surrogates."""
+    try:
+        return from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"{what} is not valid JSON: {error}.") from None
+
+
+def without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: item for key, item in value.items() if item is not None}
+
+
+class Body(BaseModel):
+    """Unknown keys, nulls and empty lists count as absent."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+    unsupported: ClassVar[Mapping[str, str]] = {}  # known features that are refused, with what to do instead
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            return cls.model_validate(parse_json(raw))
+        except ValidationError as errors:
+            error = errors.errors(include_url=False)[0]
+            path = ".".join(map(str, error["loc"]))[:200]
+            cause = error.get("ctx", {}).get("error")
+            if isinstance(cause, RequestError):
+                raise RequestError(str(cause), cause.param or path, cause.code) from None
+            given = f", not {error['input']!r:.60}" if isinstance(error["input"], str | int | float) else ""
+            raise RequestError(f"{path or 'The body'}: {error['msg']}{given}.", path or None) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_absent(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name, advice in cls.unsupported.items():
+            if given.get(name):
+                raise RequestError(f"{name} is not supported: {advice}.", name, "unsupported_parameter")
+        return {key: value for key, value in given.items() if value is not None and value != []}
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class ModelBody(Body):
+    model: str | None = None
+
+
+# A field of SamplingParams has its own type in a body too, but for the containers.
+_CONTAINERS: dict[Any, tuple[Any, Any]] = {
+    Sequence[str]: (Annotated[LongList[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])], []),
+    Sequence[int]: (LongList[int], []),
+    Mapping[int, float]: (Annotated[dict[int, float], Field(fail_fast=True), BeforeValidator(without_nulls)], {}),
+}
+# Each route has its own spelling of these, which its view translates.
+_SET_BY_VIEWS = ("max_tokens", "logprobs", "prompt_logprobs", "json_schema", "regex", "grammar")
+
+
+def _with_sampling_fields(base: type[Body]) -> type[Body]:
+    declared: dict[str, Any] = {
+        each.name: (each.type | None, None)  # type: ignore[operator]
+        if follows_model(each.default)
+        else _CONTAINERS.get(each.type, (each.type, each.default))
+        for each in fields(SamplingParams)
+        if each.name not in _SET_BY_VIEWS
+    }
+    return create_model(base.__name__, __base__=base, **declared)
+
+
+@_with_sampling_fields
+class SamplingBody(Body):
+    @cached_property
+    def sampling(self) -> SamplingParams:
+        given = self.model_fields_set & SamplingBody.model_fields.keys()
+        return SamplingParams(**{name: getattr(self, name) for name in given})
+
+
+class QueuedBody(ModelBody):
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    target_ttft_ms: float | None = Field(None, gt=0)
+    cache_salt: str = ""
+    user: str = ""
+
+
+class GenerationBody(QueuedBody, SamplingBody):
+    stream: bool = False
+
+    def prompt_count(self) -> int:
+        return 1

@@ -1,0 +1,97 @@
+"""What every route works with: the engine, the settings and the metrics, and the checks before a request is queued."""
+
+import hashlib
+import time
+from dataclasses import replace
+from typing import TypeVar
+
+from inflight.engine.async_engine import AsyncCall, AsyncEngine
+from inflight.engine.frontend.choice import Choice
+from inflight.engine.frontend.frontend import RequestOptions
+from inflight.engine.outputs import answer_bytes
+from inflight.errors import RequestError
+from inflight.server.common.bodies import GenerationBody, ModelBody, QueuedBody
+from inflight.server.common.conversation import Chat
+from inflight.server.common.view import View
+from inflight.server.errors import HttpError
+from inflight.server.http import Caller, encode
+from inflight.server.metrics import Metrics
+from inflight.server.settings import ServerSettings
+from inflight.settings import flag
+
+B = TypeVar("B", bound=ModelBody)
+MAX_BIASES = 1 << 20  # each is applied in every step
+
+
+class Service:
+    def __init__(self, engine: AsyncEngine, settings: ServerSettings) -> None:
+        self.engine = engine
+        self.settings = settings
+        self.chat = Chat(engine.frontend)
+        self.metrics = Metrics(engine, settings.model_names[0])
+        self.started = int(time.time())
+
+    def parse(self, kind: type[B], raw: bytes) -> B:
+        body = kind.parse(raw)
+        if body.model:
+            self.check_model(body.model)
+        return body
+
+    def check_model(self, name: str) -> None:
+        if name not in (names := self.settings.model_names):
+            message = f"The model {name!r:.200} does not exist here. This server has: {', '.join(names)}."
+            raise HttpError(404, message, "model", "model_not_found")
+
+    def submit(self, choices: list[Choice]) -> AsyncCall:
+        if self.engine.queue_is_full(self.settings.max_queue_size):
+            message = f"The queue is full (--max-queue-size {self.settings.max_queue_size}). Try again shortly."
+            raise HttpError(429, message, code="queue_full")
+        return self.engine.submit(choices, self.settings.max_answer_bytes)
+
+    def check_limit(self, setting: str, size: int, what: str, param: str) -> None:
+        if size > (limit := getattr(self.settings, setting)):
+            raise RequestError(
+                f"{what} is {size}, and the limit is {limit} ({flag(setting)}).", param, "limit_exceeded"
+            )
+
+    def prepare(self, kind: type[View], raw: bytes, caller: Caller) -> tuple[View, list[Choice]]:
+        body, frontend = self.parse(kind.body_type, raw), self.engine.frontend
+        self._check_limits(body)
+        view = kind(body, body.model or self.settings.model_names[0], frontend, self.chat)
+        params = replace(body.sampling, **view.params)
+        if schema := params.json_schema or params.regex or params.grammar:
+            size = len(schema if isinstance(schema, str) else encode(schema))
+            self.check_limit("max_schema_bytes", size, "The schema's size in bytes", "response_format")
+        prompt_tokens = params.n * sum(map(len, view.prompts))
+        self.check_limit("max_request_tokens", prompt_tokens, "The number of prompt tokens times n", "prompt")
+        if view.echoes:
+            size = answer_bytes(prompt_tokens, params.prompt_logprobs)
+            self.check_limit("max_answer_bytes", size, "The size in bytes of the echoed prompts", "echo")
+        return view, frontend.choices(view.prompts, params, request_options(body, caller, view.id))
+
+    def _check_limits(self, body: GenerationBody) -> None:
+        params = body.sampling
+        self.check_limit("max_n", params.n, "n", "n")
+        self.check_limit("max_prompts", body.prompt_count() * params.n, "The number of prompts times n", "prompt")
+        self.check_limit("max_stops", len(params.stop), "The number of stops", "stop")
+        self.check_limit("max_stops", len(params.stop_token_ids), "The number of stop tokens", "stop_token_ids")
+        self.check_limit("max_stop_length", max(map(len, params.stop), default=0), "A stop's length", "stop")
+        if len(params.logit_bias) * body.prompt_count() * params.n > MAX_BIASES:
+            message = f"The entries of logit_bias, times prompts and n, pass the limit of {MAX_BIASES}."
+            raise RequestError(message, "logit_bias", "limit_exceeded")
+
+
+def request_options(body: QueuedBody, caller: Caller, answer_id: str) -> RequestOptions:
+    return RequestOptions(
+        priority=body.priority,
+        tenant=caller.key_name or (body.user and "user-" + _digest(body.user)[:12]),
+        call=answer_id,
+        cache_salt=caller.key_name + (body.cache_salt and ":" + _digest(body.cache_salt)),
+        target_ttft_ms=body.target_ttft_ms,
+        tags={"answer_id": answer_id, "request_id": caller.request_id},
+    )
+
+
+def _digest(text: str) -> str:
+    """Bounded, and fit for a log whatever the text says."""
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,69 @@
+"""The fields that chat, completions and responses share beyond sampling: structured output and stream options."""
+# ruff: noqa: RUF012  (pydantic copies its defaults)
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from inflight.errors import RequestError
+from inflight.server.common.bodies import Body, GenerationBody, ShortList, parse_json, without_nulls
+from inflight.server.http import Json
+
+
+class JsonSchema(Body):
+    name: str | None = None
+    schema_: Json | None = Field(default=None, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    def constraint(self) -> Json:
+        """A misplaced schema is refused: passed over as an unknown key, it would silently constrain nothing."""
+        schema = self.json_schema.schema_ if self.json_schema else None
+        if (schema is None) == (self.type == "json_schema"):
+            places = "response_format.json_schema.schema, or for Responses text.format.schema"
+            raise RequestError(f"The type json_schema and a schema go together: put it at {places}.", "response_format")
+        if self.type == "json_object":
+            schema = {"type": "object"}
+        return {} if schema is None else {"json_schema": schema}
+
+
+def _parsed(given: Any) -> Any:
+    return parse_json(given.encode(), "The schema") if isinstance(given, str) else given
+
+
+class StructuredOutputs(Body):
+    """vLLM's way to ask."""
+
+    unsupported = dict.fromkeys(("grammar", "structural_tag", "json_object"), "use json, regex or choice")
+    json_: Annotated[Json | None, BeforeValidator(_parsed)] = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: ShortList[str] = []
+
+    def constraints(self) -> list[Json]:
+        choice = "|".join(map(re.escape, self.choice)) if self.choice else None
+        return list(map(without_nulls, [{"json_schema": self.json_}, {"regex": self.regex}, {"regex": choice}]))
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAIBody(GenerationBody):
+    unsupported = dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "use structured_outputs"
+    )
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+
+    def constraint(self, *own: ResponseFormat) -> Json:
+        """The structured output asked for, as arguments of SamplingParams."""
+        asked = [each.constraint() for each in (self.response_format, *own)] + self.structured_outputs.constraints()
+        if sum(map(bool, asked)) > 1:
+            raise RequestError("Give only one response format, json, regex or choice.", "structured_outputs")
+        return next(filter(None, asked), {})
