@@ -10,14 +10,14 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from multiprocessing.connection import Connection
-from typing import Any
 
 import torch
 
+from inflight.engine.process.channel import Channel
 from inflight.engine.process.child import join_parent, spawn
 from inflight.engine.runners.interface import Masks
 from inflight.engine.runners.model import ModelRunner
+from inflight.engine.runners.rank_messages import CollectStep, LaunchStep, SampleStep, StartRank, ToRank
 from inflight.engine.runners.settings import RunnerSettings
 from inflight.errors import InflightError
 from inflight.host import cpu_quota
@@ -57,11 +57,11 @@ class Followers:
         self.on_lost: Callable[[str], None] | None = None
         self.on_end: list[Callable[[], None]] = []  # after a loss, and at closing
         self._children, sockets = zip(*(spawn(__name__) for _ in range(count)), strict=True)
-        self.connections = [Connection(each.detach()) for each in sockets]
+        self.connections = [Channel[ToRank, str | None](each) for each in sockets]
         for rank, child in enumerate(self._children, 1):
             threading.Thread(target=self._watch, args=(rank, child), daemon=True).start()
 
-    def send(self, *message: Any) -> None:
+    def send(self, message: ToRank) -> None:
         if self.failure:
             raise InflightError(self.failure)
         for connection in self.connections:
@@ -115,7 +115,7 @@ class Ranks:
         weakref.finalize(self, followers.close)
         with tempfile.TemporaryDirectory() as folder, followers.in_step():
             for rank, connection in enumerate(followers.connections, 1):
-                connection.send((each_rank[rank], rank, threads, f"{folder}/ranks"))
+                connection.send(StartRank(each_rank[rank], rank, threads, f"{folder}/ranks"))
             before = torch.get_num_threads()
             try:
                 torch.set_num_threads(threads)
@@ -123,7 +123,7 @@ class Ranks:
             finally:
                 torch.set_num_threads(before)
             for connection in followers.connections:
-                if refusal := connection.recv():  # connecting would wait for a rank that never loads
+                if refusal := connection.receive():  # connecting would wait for a rank that never loads
                     raise InflightError(refusal)
             group.connect(f"{folder}/ranks")
             self._own = RankRunner(model, settings, group, followers.on_end)
@@ -133,17 +133,17 @@ class Ranks:
 
     def launch(self, step: Step) -> None:
         with self._followers.in_step():
-            self._followers.send("launch", step)
+            self._followers.send(LaunchStep(step))
             self._own.launch(step)
 
     def sample(self, step: Step, masks: Masks) -> None:
         with self._followers.in_step():
-            self._followers.send("sample", step.number, masks)
+            self._followers.send(SampleStep(step.number, masks))
             self._own.sample(step, masks)
 
     def collect(self, step: Step) -> StepResult:
         with self._followers.in_step():
-            self._followers.send("collect", step.number)
+            self._followers.send(CollectStep(step.number))
             return self._own.collect(step)
 
 
@@ -156,35 +156,37 @@ def _devices(settings: ModelSettings, size: int) -> list[str]:
     return [f"cuda:{first.index + rank}" for rank in range(size)]
 
 
-def _follow(leader: Connection) -> None:
-    settings, rank, threads, meeting_file = leader.recv()
+def _follow(leader: Channel[str | None, ToRank]) -> None:
+    start = leader.receive()
+    assert isinstance(start, StartRank)
+    settings, rank, threads, meeting_file = start
     torch.set_num_threads(threads)
     try:
         model, group = load_shard(settings, load_config(settings), rank, settings.tp_size)
     except InflightError as error:
         leader.send(str(error))
-        leader.recv()  # until rank 0 ends this process: to exit now would be reported as a death
+        leader.receive()  # until rank 0 ends this process: to exit now would be reported as a death
         raise
     leader.send(None)
     group.connect(meeting_file)
     runner, steps = RankRunner(model, settings, group, []), {}
     while True:
-        match leader.recv():
-            case "launch", step:
+        match leader.receive():
+            case LaunchStep(step):
                 steps[step.number] = step
                 runner.launch(step)
-            case "sample", number, masks:
+            case SampleStep(number, masks):
                 runner.sample(steps[number], masks)
-            case "collect", number:
+            case CollectStep(number):
                 runner.collect(steps.pop(number))
 
 
 if __name__ == "__main__":
     try:
-        _follow(Connection(join_parent().detach()))
+        _follow(Channel(join_parent()))
     except InflightError as error:
         print(f"inflight: {error}", file=sys.stderr, flush=True)
-    except (EOFError, ConnectionError):
+    except ConnectionError:
         pass
     except BaseException:
         sys.excepthook(*sys.exc_info())
