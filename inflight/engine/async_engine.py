@@ -59,6 +59,7 @@ class AsyncEngine:
     """Use it in `async with`. Its process starts loading the model as soon as it is constructed."""
 
     frontend: Frontend  # once started
+    description: str  # once started: the device and the precision
 
     def __init__(self, model: str | EngineSettings | None = None, **settings: Any) -> None:
         self.settings = EngineSettings.given(model, settings)
@@ -72,11 +73,6 @@ class AsyncEngine:
         return EngineProcess(self.settings.for_loop(), self._on_report, self.abort_all)
 
     @property
-    def description(self) -> str:
-        """The device and the precision."""
-        return self._client.status.description
-
-    @property
     def engines(self) -> int:
         """How many loops serve, each with seats and a queue of its own."""
         return 1
@@ -86,7 +82,7 @@ class AsyncEngine:
             self.frontend = await asyncio.to_thread(Frontend, self.settings, lambda: self._client.status)
             vocabulary = self.frontend.vocabulary()
             await self._client.connect()
-            await self._client.ask(PrepareToServe(vocabulary))
+            self.description = (await self._client.ask(PrepareToServe(vocabulary))).description
         except BaseException:
             await self.close()
             raise

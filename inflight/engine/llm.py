@@ -48,10 +48,6 @@ class LLM:
             raise InflightError(self._closed_because)
         return self._loop
 
-    @loop.setter
-    def loop(self, loop: Loop) -> None:
-        self._loop = loop
-
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
         """The answers in the prompts' order, `n` for each. A prompt is text or token ids."""
         outputs: dict[int, Output] = {}

@@ -85,14 +85,15 @@ class Cluster:
         except InflightError:
             self.close()
             raise
-        self._settings = replace(settings, device="cuda" if resources["num_gpus"] else "cpu")
+        self.count = count
+        self.settings = replace(settings, device="cuda" if resources["num_gpus"] else "cpu")
         self._actor_class = ray.remote(scheduling_strategy="SPREAD", **resources)(Replica)
 
     def start_replica(self) -> Any:
         """A handle on a `Replica`, which starts once the cluster has resources for it."""
-        if log := self._settings.step_log:
+        if log := self.settings.step_log:
             log = log.with_suffix(f".{secrets.token_hex(4)}{log.suffix}")
-        return self._actor_class.remote(replace(self._settings, step_log=log))
+        return self._actor_class.remote(replace(self.settings, step_log=log))
 
     def kill(self, actor: Any) -> None:
         ray.kill(actor)

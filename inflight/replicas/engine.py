@@ -6,6 +6,7 @@ from inflight.engine.async_engine import AsyncEngine
 from inflight.engine.process.messages import AddRequests
 from inflight.engine.settings import EngineSettings
 from inflight.errors import EngineError
+from inflight.replicas.cluster import Cluster
 from inflight.replicas.pool import ReplicaPool
 
 RESENDS = 2  # a request that kills whatever runs it must not go on for ever
@@ -15,11 +16,11 @@ class ReplicatedEngine(AsyncEngine):
     _client: ReplicaPool
 
     def __init__(self, settings: EngineSettings, replicas: int, ray_address: str | None = None) -> None:
-        self._replicas, self._ray_address = replicas, ray_address
+        self._cluster = Cluster(settings.for_loop(), replicas, ray_address)
         super().__init__(settings)
 
     def _start(self) -> ReplicaPool:
-        return ReplicaPool(self.settings.for_loop(), self._replicas, self._ray_address, self._on_report, self._on_lost)
+        return ReplicaPool(self._cluster, self._on_report, self._on_lost)
 
     @property
     def engines(self) -> int:

@@ -9,7 +9,6 @@ from dataclasses import fields, replace
 from typing import Any
 
 from inflight.engine.async_engine import FAILED_STEPS_TOLERATED
-from inflight.engine.build import LoopSettings
 from inflight.engine.loop import LoopStatus
 from inflight.engine.process.client import EXIT_SECONDS, OnReport
 from inflight.engine.process.messages import AddRequests, Command, PrepareToServe, Question, Reconfigure, Report
@@ -60,19 +59,11 @@ class ReplicaPool:
 
     status: LoopStatus
 
-    def __init__(
-        self,
-        settings: LoopSettings,
-        count: int,
-        address: str | None,
-        on_report: OnReport,
-        on_lost: Callable[[list[str]], None],
-    ) -> None:
+    def __init__(self, cluster: Cluster, on_report: OnReport, on_lost: Callable[[list[str]], None]) -> None:
         self.failure: EngineError | None = None
         self.links: list[ReplicaLink] = []
-        self._settings, self._count, self._address = settings, count, address
         self._on_report, self._on_lost = on_report, on_lost
-        self._cluster: Cluster | None = None
+        self._cluster = cluster
         self._tasks: list[asyncio.Task[None]] = []
         self._history: list[Question] = []  # what a new replica must be asked to catch up with the others
         self._asking = asyncio.Lock()  # so that none joins between a question and its entry in the history
@@ -80,8 +71,7 @@ class ReplicaPool:
 
     async def connect(self) -> None:
         self._started: asyncio.Future[None] = asyncio.Future()
-        self._cluster = cluster = Cluster(self._settings, self._count, self._address)
-        self._tasks = [asyncio.create_task(self._keep_running(cluster)) for _ in range(self._count)]
+        self._tasks = [asyncio.create_task(self._keep_running()) for _ in range(self._cluster.count)]
         await self._started
 
     def check_health(self) -> None:
@@ -117,14 +107,12 @@ class ReplicaPool:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        if cluster := self._cluster:
-            self._cluster = None
-            cluster.close()
+        self._cluster.close()
 
-    async def _keep_running(self, cluster: Cluster) -> None:
+    async def _keep_running(self) -> None:
         """Run one replica, and another each time that it is lost."""
         while not self.failure:
-            actor = cluster.start_replica()
+            actor = self._cluster.start_replica()
             try:
                 await self._run(actor)
             except Exception as error:
@@ -136,18 +124,18 @@ class ReplicaPool:
                 elif not self.failure:
                     logger.warning("A replica was lost: %s", told)
             finally:
-                cluster.kill(actor)
+                self._cluster.kill(actor)
             await asyncio.sleep(RESTART_SECONDS)
 
     async def _run(self, actor: Any) -> None:
         """Ends only with an error."""
-        link = ReplicaLink(actor, await result_of(actor.connect.remote()), self._settings.prefix_cache)
+        link = ReplicaLink(actor, await result_of(actor.connect.remote()), self._cluster.settings.prefix_cache)
         async with self._asking, asyncio.timeout(SILENCE_SECONDS):
             for question in self._history:
                 await link.ask(question)
             self.links.append(link)
         try:
-            if len(self.links) == self._count and not self._started.done():
+            if len(self.links) == self._cluster.count and not self._started.done():
                 self._started.set_result(None)
             async with asyncio.TaskGroup() as both:
                 both.create_task(link.keep_sending())

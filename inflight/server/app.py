@@ -20,6 +20,7 @@ from inflight.server.openai import routes as openai
 from inflight.server.openai.errors import openai_error
 
 _REQUEST_ID = re.compile(r"[\x20-\x7e]{1,256}")
+Matches = list[tuple[Route, re.Match[str]]]
 _PATH_PARAMETER = {"in": "path", "required": True, "schema": {"type": "string"}}
 
 
@@ -61,23 +62,27 @@ class App:
             result = await self._dispatch(request, at_path)
             await (JsonResponse(result) if isinstance(result, dict) else result)(scope, receive, send_with_id)
         except Exception as error:
-            respond = next((route.on_error for route, _ in at_path if route.on_error), openai_error)
-            await respond(for_client(error))(scope, receive, send_with_id)
+            await _error_response(error, at_path)(scope, receive, send_with_id)
 
-    def _routes_at(self, path: str) -> list[tuple[Route, re.Match[str]]]:
+    def _routes_at(self, path: str) -> Matches:
         return [(route, found) for pattern, route in self._routes if (found := pattern.fullmatch(path))]
 
-    async def _dispatch(self, request: Request, at_path: list[tuple[Route, re.Match[str]]]) -> Response | Json:
+    async def _dispatch(self, request: Request, at_path: Matches) -> Response | Json:
         for route, found in at_path:
             if request.method in route.methods:
                 request.scope["path_params"] = found.groupdict()
                 return await route.handler(request)
         if at_path:
-            allowed = {"Allow": ", ".join(method for route, _ in at_path for method in route.methods)}
-            raise HttpError(405, "Method Not Allowed. /openapi.json lists the routes.", headers=allowed)
+            refusal = _error_response(HttpError(405, "Method Not Allowed. /openapi.json lists the routes."), at_path)
+            refusal.headers["allow"] = ", ".join(method for route, _ in at_path for method in route.methods)
+            return refusal
         if self._routes_at(path := request.scope["path"].rstrip("/")):
             return RedirectResponse(request.url.replace(path=path))
         raise HttpError(404, "Not Found. /openapi.json lists the routes.")
+
+
+def _error_response(error: Exception, at_path: Matches) -> Response:
+    return next((route.on_error for route, _ in at_path if route.on_error), openai_error)(for_client(error))
 
 
 def openapi_document(routes: Sequence[Route]) -> Json:

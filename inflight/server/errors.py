@@ -1,29 +1,20 @@
-"""From an exception to a status and headers. The error's body is each protocol's own."""
+"""From an exception to a status. The error's body is each protocol's own."""
 
 import logging
-from collections.abc import Mapping
 
 from starlette.requests import ClientDisconnect
 
 from inflight.errors import EngineError, InflightError, ModelError, RequestError
 
 logger = logging.getLogger(__name__)
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 class HttpError(RequestError):
     """A refusal with another status than 400."""
 
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        param: str | None = None,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message, param, code)
-        self.status, self.headers = status, headers
+        self.status = status
 
 
 def hung_up() -> HttpError:
@@ -47,7 +38,3 @@ def status_of(error: InflightError) -> int:
     if isinstance(error, ModelError):
         return 500
     return 503 if isinstance(error, EngineError) else 400
-
-
-def headers_of(error: InflightError) -> Mapping[str, str] | None:
-    return (isinstance(error, HttpError) and error.headers) or _HEADERS.get(status_of(error))

@@ -13,9 +13,10 @@ from starlette.responses import Response
 from starlette.types import Receive
 
 from inflight.errors import InflightError
-from inflight.server.errors import HttpError, headers_of, hung_up, status_of
+from inflight.server.errors import HttpError, hung_up, status_of
 
 Json = dict[str, Any]
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 class Route(NamedTuple):
@@ -61,7 +62,7 @@ class JsonResponse(Response):
 
 def error_response(error: InflightError, body: Json) -> Response:
     """The status and headers are the same in every protocol."""
-    return JsonResponse(body, status_of(error), headers_of(error))
+    return JsonResponse(body, status := status_of(error), _ERROR_HEADERS.get(status))
 
 
 @contextmanager

@@ -78,15 +78,12 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats
+        used = stats.blocks_used / max(stats.blocks, 1)
         # Kubernetes inference gateways route on these three, under vLLM's names.
         for name, text, value in (
             ("num_requests_running", "Sequences running.", stats.running),
             ("num_requests_waiting", "Sequences waiting.", stats.waiting),
-            (
-                "kv_cache_usage_perc",
-                "The share of blocks in use, from 0 to 1.",
-                stats.blocks_used / max(stats.blocks, 1),
-            ),
+            ("kv_cache_usage_perc", "The share of blocks in use, from 0 to 1.", used),
         ):
             gauge = GaugeMetricFamily(f"vllm:{name}", text, labels=["model_name"])
             gauge.add_metric([self._model], value)

@@ -149,7 +149,7 @@ def test_settings_move_the_window_and_never_a_bit(folder, settings, window):
 def test_steps_may_overlap_as_on_a_gpu(folder):
     llm = LLM(folder, max_batch_size=2)
     expected = embedded(llm, TEXTS * 3)
-    llm.loop = Loop(llm.settings, EncoderRunner(llm.loop.runner.model, llm.settings, Lagging()))
+    llm._loop = Loop(llm.settings, EncoderRunner(llm.loop.runner.model, llm.settings, Lagging()))
     assert llm.loop.runner.depth == 2 and torch.equal(embedded(llm, TEXTS * 3), expected)
 
 

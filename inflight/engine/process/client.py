@@ -15,7 +15,7 @@ from inflight.engine.build import LoopSettings
 from inflight.engine.loop import LoopStatus
 from inflight.engine.process.channel import Channel, pack
 from inflight.engine.process.child import spawn
-from inflight.engine.process.messages import Command, FromEngine, LoadModel, Question, Report, ToEngine
+from inflight.engine.process.messages import Command, FromEngine, Question, Report, ToEngine
 from inflight.errors import EngineError, InflightError
 
 EXIT_SECONDS = 3
@@ -29,16 +29,10 @@ class EngineClient(Protocol):
     failure: EngineError | None  # set once it is gone for good
     status: LoopStatus  # as of the last answer
 
-    async def connect(self) -> None:
-        """Wait until the model is loaded."""
-
+    async def connect(self) -> None: ...  # waits until the model is loaded
     def check_health(self) -> None: ...
-
-    def send(self, command: Command, at_once: bool = False) -> None:
-        """Commands from one turn of the event loop travel together, unless one is wanted `at_once`."""
-
+    def send(self, command: Command, at_once: bool = False) -> None: ...
     async def ask(self, question: Question) -> LoopStatus: ...
-
     async def close(self) -> None: ...
 
 
@@ -51,20 +45,20 @@ class EngineProcess(asyncio.Protocol):
         self.failure: EngineError | None = None
         self._on_report, self._on_death = on_report, on_death
         self._answers: deque[asyncio.Future[LoopStatus]] = deque()  # in the order of their questions
-        self._outbox: ToEngine = []
+        self._outbox: list[Command | Question] = []
         self._transport: asyncio.Transport | None = None
         self._step_timeout = settings.step_timeout
         self._silent_seconds, self._last_heard = 0, time.monotonic()
         _check_policy_can_be_sent(settings)
         self.child, end = spawn("inflight.engine.process.worker")
         self._channel = Channel[ToEngine, FromEngine](end)
-        self._channel.send([LoadModel(settings)])
+        Channel[LoopSettings, None](end).send(settings)
 
     async def connect(self) -> None:
         self._event_loop = asyncio.get_running_loop()
         self._answers.append(loaded := self._event_loop.create_future())
         self._transport, _ = await self._event_loop.create_unix_connection(lambda: self, sock=self._channel.socket)
-        await loaded
+        self.status = await loaded
         self._watch()
 
     def check_health(self) -> None:
@@ -84,6 +78,7 @@ class EngineProcess(asyncio.Protocol):
             self._event_loop.call_later(1, self._watch)
 
     def send(self, command: Command | Question, at_once: bool = False) -> None:
+        """Commands from one turn of the event loop travel together, unless one is wanted `at_once`."""
         self._outbox.append(command)
         if at_once:
             self._flush()
@@ -96,7 +91,8 @@ class EngineProcess(asyncio.Protocol):
         self._flush()
         self.send(question, at_once=True)  # by itself, so that one that cannot be pickled raises here and loses nothing
         self._answers.append(self._event_loop.create_future())
-        return await self._answers[-1]
+        self.status = await self._answers[-1]
+        return self.status
 
     async def close(self) -> None:
         self._fail("The engine has been closed.")
@@ -129,13 +125,12 @@ class EngineProcess(asyncio.Protocol):
             self._transport.write(pack(batch))
 
     def _settle(self, result: LoopStatus | InflightError) -> None:
-        answer = self._answers.popleft()
-        if isinstance(result, LoopStatus):
-            self.status = result
-            if not answer.cancelled():
-                answer.set_result(result)
-        elif not answer.cancelled():
+        if (answer := self._answers.popleft()).cancelled():
+            return
+        if isinstance(result, InflightError):
             answer.set_exception(result)
+        else:
+            answer.set_result(result)
 
     def _fail(self, message: str) -> None:
         if self.failure is None:

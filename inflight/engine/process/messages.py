@@ -1,7 +1,7 @@
 """What the frontend and the engine's process say to each other.
 
-The frontend sends lists of commands and questions. The engine answers the questions in their order, and sends a
-`Report` after each step. When idle it repeats its report every second, so that silence means that it is stuck.
+The frontend sends the settings, and then lists of commands and questions. The engine answers the settings once it has
+loaded, and the questions in their order. It sends a `Report` after each step, and every second when idle.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,6 @@ from itertools import starmap
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from inflight.engine.build import LoopSettings
 from inflight.engine.grammars.messages import Vocabulary
 from inflight.engine.loop import LoopStatus
 from inflight.errors import InflightError
@@ -26,12 +25,6 @@ class AddRequests(NamedTuple):
 class EndSequence(NamedTuple):
     id: str
     reason: FinishReason
-
-
-class LoadModel(NamedTuple):
-    """Always the first message."""
-
-    settings: LoopSettings
 
 
 class PrepareToServe(NamedTuple):
@@ -67,5 +60,5 @@ def _report_from_rows(updates: Sequence[tuple[Any, ...]], stats: tuple[Any, ...]
 
 Command = AddRequests | EndSequence
 Question = PrepareToServe | Reconfigure | ResetPrefixCache
-ToEngine = list[LoadModel | Command | Question]
-FromEngine = Report | LoopStatus | InflightError  # the last two answer a question, or `LoadModel`
+ToEngine = list[Command | Question]
+FromEngine = Report | LoopStatus | InflightError  # the last two answer a question

@@ -10,21 +10,11 @@ from typing import assert_never
 from inflight.engine.build import LoopSettings, build_loop
 from inflight.engine.grammars.messages import Vocabulary
 from inflight.engine.grammars.pool import GrammarPool
+from inflight.engine.process import messages
 from inflight.engine.process.channel import Channel
 from inflight.engine.process.child import join_parent
 from inflight.engine.process.gc_tuning import tune_gc
-from inflight.engine.process.messages import (
-    AddRequests,
-    EndSequence,
-    FromEngine,
-    LoadModel,
-    PrepareToServe,
-    Question,
-    Reconfigure,
-    Report,
-    ResetPrefixCache,
-    ToEngine,
-)
+from inflight.engine.process.messages import FromEngine, Question, Report, ToEngine
 from inflight.errors import InflightError, RequestError
 from inflight.scheduler.request import Request, Update
 from inflight.scheduler.stats import Stats
@@ -45,7 +35,8 @@ class Worker:
 
     def run(self) -> None:
         """Until the frontend closes the channel."""
-        self._answer(Reconfigure({}))  # to `LoadModel`
+        self._report()
+        self._channel.send(self.loop.status())
         while True:
             timeout = HEARTBEAT_SECONDS
             if self.loop.has_work:
@@ -62,14 +53,13 @@ class Worker:
             timeout = 0
             for message in (each for batch in self._channel.receive_ready() for each in batch):
                 match message:
-                    case AddRequests(requests, arrival):
+                    case messages.AddRequests(requests, arrival):
                         for request in requests:
                             self._add(request, arrival)
-                    case EndSequence(id, reason):
+                    case messages.EndSequence(id, reason):
                         if update := self.loop.end(id, reason):
                             self._updates.append(update)
                     case _:
-                        assert not isinstance(message, LoadModel)
                         self._answer(message)
 
     def _add(self, request: Request, arrival: float) -> None:
@@ -80,18 +70,18 @@ class Worker:
 
     def _answer(self, question: Question) -> None:
         match question:
-            case PrepareToServe(vocabulary):
+            case messages.PrepareToServe(vocabulary):
                 self._vocabulary = vocabulary
                 with contextlib.suppress(RequestError):  # a request that needs a grammar will get this error
                     self._grammars.start()  # now, since later it would stall the streams
                 tune_gc()
-            case Reconfigure(values):
+            case messages.Reconfigure(values):
                 try:
                     self.loop.reconfigure(values)
                 except InflightError as error:
                     self._channel.send(error)
                     return
-            case ResetPrefixCache():
+            case messages.ResetPrefixCache():
                 self.loop.reset_prefix_cache()
             case _:
                 assert_never(question)
@@ -112,10 +102,9 @@ def _die(reason: str) -> None:
 
 
 def _serve(channel: Channel[FromEngine, ToEngine]) -> None:
-    (first,) = channel.receive()
-    assert isinstance(first, LoadModel)
+    settings = Channel[None, LoopSettings](channel.socket).receive()  # nothing follows until they are answered
     try:
-        worker = Worker(channel, first.settings)
+        worker = Worker(channel, settings)
     except InflightError as error:
         channel.send(error)
         return

@@ -1,13 +1,13 @@
 """What all request bodies share: how they are read, and the sampling options."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
-from pydantic_core import from_json
+from pydantic_core import PydanticUndefined, from_json
 
 from inflight.errors import RequestError
 from inflight.params import SamplingParams, follows_model
@@ -37,9 +37,7 @@ def parse_json(raw: bytes, what: str = "The body") -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: item for key, item in value.items() if item is not None}
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 class Body(BaseModel):
@@ -72,8 +70,9 @@ class Body(BaseModel):
         return {key: value for key, value in given.items() if value is not None and value != []}
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def or_text(convert: Callable[[str], Any], shown: Any = PydanticUndefined) -> BeforeValidator:
+    """For a field that may also be given as text. `shown` is its type in /openapi.json."""
+    return BeforeValidator(lambda given: convert(given) if isinstance(given, str) else given, shown)
 
 
 class ModelBody(Body):
@@ -82,7 +81,7 @@ class ModelBody(Body):
 
 # A field of SamplingParams has its own type in a body too, but for the containers.
 _CONTAINERS: dict[Any, tuple[Any, Any]] = {
-    Sequence[str]: (Annotated[LongList[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])], []),
+    Sequence[str]: (Annotated[LongList[str], or_text(lambda text: [text], str | list[str])], []),
     Sequence[int]: (LongList[int], []),
     Mapping[int, float]: (Annotated[dict[int, float], Field(fail_fast=True), BeforeValidator(without_nulls)], {}),
 }

@@ -47,19 +47,19 @@ class Chat:
     """The model's chat template. If it has no place for tools or a system prompt, they go into other turns."""
 
     def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
+        self.frontend = frontend
         user, tool = {"role": "user", "content": "Hi"}, _tool(Function(name="a_probe", description="A probe."))
         shows_tools = "a_probe" in self._probe([user], {"tools": [tool]})
         self._native_format = format_of(frontend.chat_template(with_tools=True) or "") if shows_tools else None
 
     def _probe(self, messages: list[Json], variables: Json) -> str:
         try:
-            return self._frontend.render(messages, variables)
+            return self.frontend.render(messages, variables)
         except RequestError:
             return ""
 
     def render(self, messages: Sequence[Message], tools: Sequence[Function], variables: Json) -> str:
-        own = inspect.signature(self._frontend.tokenizer.pretrained.apply_chat_template).parameters if variables else {}
+        own = inspect.signature(self.frontend.tokenizer.pretrained.apply_chat_template).parameters if variables else {}
         if taken := variables.keys() & (own.keys() - FREE_VARIABLES):
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs")
         if form := self._native_format:
@@ -71,7 +71,7 @@ class Chat:
         roles = {turn["role"] for turn in turns}
         if "system" in roles and not self._keeps(turns, variables, "system"):
             turns = _as_user(turns, "system")
-        text = self._frontend.render(turns, variables)
+        text = self.frontend.render(turns, variables)
         if "tool" in roles and not self._keeps(turns, variables, "tool"):
             raise RequestError("The chat template would leave out a tool's result.", "messages")
         return text
@@ -100,9 +100,9 @@ class Chat:
         if calling and (calling.enforced or "json_schema" in constraint):
             constraint, calling = calling.beside(constraint)
         if (calling and calling.enforced) or (constraint and (calling or thinking)):
-            writer = GrammarWriter(self._frontend.tokenizer.markers)
+            writer = GrammarWriter(self.frontend.tokenizer.markers)
             constraint = {"grammar": writer.write(text_rule(**constraint), calling, bool(opening), thinking)}
-        prompt = self._frontend.encode(text + opening, special_tokens=False)
+        prompt = self.frontend.encode(text + opening, special_tokens=False)
         return Turn(prompt, constraint, calling, "<think>" if thinking == "open" else opening)
 
     def thinking(self, prompt: str) -> str | None:
@@ -110,11 +110,8 @@ class Chat:
         ending = prompt[-32:].rstrip()
         if ending.endswith("<think>"):
             return "open"
-        return (
-            "optional"
-            if "</think>" in (self._frontend.chat_template() or "") and not ending.endswith("</think>")
-            else None
-        )
+        can_think = "</think>" in (self.frontend.chat_template() or "")
+        return "optional" if can_think and not ending.endswith("</think>") else None
 
 
 def _check_bulk(value: object) -> None:

@@ -1,12 +1,11 @@
 """Messages and tools, as requests give them."""
-# ruff: noqa: RUF012  (pydantic copies its defaults)
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from inflight.errors import RequestError
-from inflight.server.common.bodies import Body, ShortList, without_nulls
+from inflight.server.common.bodies import Body, ShortList, or_text, without_nulls
 from inflight.server.http import Json
 
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "reasoning_text")
@@ -27,11 +26,7 @@ class ContentPart(Body):
         return kind
 
 
-def _as_parts(content: Any) -> Any:
-    return [{"text": content}] if isinstance(content, str) else content
-
-
-Content = Annotated[ShortList[ContentPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart])]
+Content = Annotated[ShortList[ContentPart], or_text(lambda text: [{"text": text}], str | list[ContentPart])]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 TemplateVariables = Annotated[Json, BeforeValidator(without_nulls)]
 

@@ -55,9 +55,9 @@ class Service:
             )
 
     def prepare(self, kind: type[View], raw: bytes, caller: Caller) -> tuple[View, list[Choice]]:
-        body, frontend = self.parse(kind.body_type, raw), self.engine.frontend
+        body = self.parse(kind.body_type, raw)
         self._check_limits(body)
-        view = kind(body, body.model or self.settings.model_names[0], frontend, self.chat)
+        view = kind(body, body.model or self.settings.model_names[0], self.chat)
         params = replace(body.sampling, **view.params)
         if schema := params.json_schema or params.regex or params.grammar:
             size = len(schema if isinstance(schema, str) else encode(schema))
@@ -67,7 +67,7 @@ class Service:
         if view.echoes:
             size = answer_bytes(prompt_tokens, params.prompt_logprobs)
             self.check_limit("max_answer_bytes", size, "The size in bytes of the echoed prompts", "echo")
-        return view, frontend.choices(view.prompts, params, request_options(body, caller, view.id))
+        return view, self.engine.frontend.choices(view.prompts, params, request_options(body, caller, view.id))
 
     def _check_limits(self, body: GenerationBody) -> None:
         params = body.sampling

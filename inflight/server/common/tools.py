@@ -67,9 +67,8 @@ class Calling:
             return cls(form, {name: functions[name]}, forced=True, several=False)
         if choice.type == "required" and not functions:
             raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
-        return (
-            cls(form, functions, choice.type == "required", parallel) if functions and choice.type != "none" else None
-        )
+        allowed = functions and choice.type != "none"
+        return cls(form, functions, choice.type == "required", parallel) if allowed else None
 
     @property
     def enforced(self) -> bool:

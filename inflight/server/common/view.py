@@ -4,7 +4,6 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.outputs import Output
 from inflight.errors import InflightError
 from inflight.scheduler.request import Timings
@@ -22,10 +21,10 @@ class View(ABC):
     params: Json  # arguments of SamplingParams, beside those that every route has
     echoes = False  # whether the answer repeats the prompts
 
-    def __init__(self, body: Any, model: str, frontend: Frontend, chat: Chat) -> None:
+    def __init__(self, body: Any, model: str, chat: Chat) -> None:
         self.body = body
         self.model = model
-        self.frontend = frontend
+        self.frontend = chat.frontend
         self.id = new_id(self.id_prefix)
         self.created = int(time.time())
         self.generated = self.cached = self.finished = 0

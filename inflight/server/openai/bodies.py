@@ -1,14 +1,15 @@
 """The fields that chat, completions and responses share beyond sampling: structured output and stream options."""
-# ruff: noqa: RUF012  (pydantic copies its defaults)
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from inflight.errors import RequestError
-from inflight.server.common.bodies import Body, GenerationBody, ShortList, parse_json, without_nulls
+from inflight.server.common.bodies import Body, GenerationBody, ShortList, or_text, parse_json, without_nulls
 from inflight.server.http import Json
+
+_SCHEMA_AS_TEXT = or_text(lambda text: parse_json(text.encode(), "The schema"))
 
 
 class JsonSchema(Body):
@@ -31,15 +32,11 @@ class ResponseFormat(Body):
         return {} if schema is None else {"json_schema": schema}
 
 
-def _parsed(given: Any) -> Any:
-    return parse_json(given.encode(), "The schema") if isinstance(given, str) else given
-
-
 class StructuredOutputs(Body):
     """vLLM's way to ask."""
 
     unsupported = dict.fromkeys(("grammar", "structural_tag", "json_object"), "use json, regex or choice")
-    json_: Annotated[Json | None, BeforeValidator(_parsed)] = Field(default=None, alias="json")
+    json_: Annotated[Json | None, _SCHEMA_AS_TEXT] = Field(default=None, alias="json")
     regex: str | None = None
     choice: ShortList[str] = []
 

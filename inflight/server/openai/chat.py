@@ -1,9 +1,7 @@
 """POST /v1/chat/completions."""
-# ruff: noqa: RUF012  (pydantic copies its defaults)
 
 from pydantic import Field
 
-from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.outputs import Output, TokenLogprob
 from inflight.errors import RequestError
 from inflight.params import MAX_LOGPROBS
@@ -50,8 +48,8 @@ class ChatView(ChoicesView):
     id_prefix = "chatcmpl-"
     object_names = ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, body: ChatBody, model: str, frontend: Frontend, chat: Chat) -> None:
-        super().__init__(body, model, frontend, chat)
+    def __init__(self, body: ChatBody, model: str, chat: Chat) -> None:
+        super().__init__(body, model, chat)
         if other := set(body.modalities) - {"text"}:
             raise RequestError(f"The modality {min(other):.40} is not supported: only text is.", "modalities")
         tools = [tool.function for tool in body.tools]

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
-from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.outputs import Output
 from inflight.errors import InflightError
 from inflight.server.common.conversation import Chat
@@ -31,8 +30,8 @@ def token_name(spelling: bytes) -> str:
 class ChoicesView(View):
     object_names: ClassVar[tuple[str, str]]  # of an answer and of a chunk
 
-    def __init__(self, body: Any, model: str, frontend: Frontend, chat: Chat) -> None:
-        super().__init__(body, model, frontend, chat)
+    def __init__(self, body: Any, model: str, chat: Chat) -> None:
+        super().__init__(body, model, chat)
         self._frames: dict[int, tuple[bytes, bytes]] = {}  # by choice
 
     @abstractmethod

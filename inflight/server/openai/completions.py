@@ -1,12 +1,11 @@
 """POST /v1/completions."""
-# ruff: noqa: RUF012  (pydantic copies its defaults)
 
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic import SkipValidation
 
-from inflight.engine.frontend.frontend import Frontend, Prompt
+from inflight.engine.frontend.frontend import Prompt
 from inflight.engine.outputs import Output, TokenLogprob
 from inflight.errors import RequestError
 from inflight.server.common.conversation import Chat
@@ -44,12 +43,12 @@ class CompletionView(ChoicesView):
     id_prefix = "cmpl-"
     object_names = ("text_completion", "text_completion")
 
-    def __init__(self, body: CompletionBody, model: str, frontend: Frontend, chat: Chat) -> None:
-        super().__init__(body, model, frontend, chat)
+    def __init__(self, body: CompletionBody, model: str, chat: Chat) -> None:
+        super().__init__(body, model, chat)
         if body.best_of > body.sampling.n:
             raise RequestError("best_of is not supported: ask for n choices with logprobs, and pick one.", "best_of")
         given = listed_prompts(body.prompt, "prompt")
-        self.prompts = [frontend.encode(prompt, body.add_special_tokens) for prompt in given]
+        self.prompts = [self.frontend.encode(prompt, body.add_special_tokens) for prompt in given]
         default_max_tokens = max(DEFAULT_MAX_TOKENS, body.sampling.min_tokens)
         self.params = body.constraint() | {
             "max_tokens": default_max_tokens if body.max_tokens is None else body.max_tokens,
@@ -57,9 +56,9 @@ class CompletionView(ChoicesView):
             "prompt_logprobs": body.logprobs if body.echo else None,
         }
         if body.logprobs is not None:
-            self._spelling = frontend.tokenizer.spelling
+            self._spelling = self.frontend.tokenizer.spelling
         self.echoes = body.echo
-        self._echoes = [it if isinstance(it, str) else frontend.tokenizer.decode(it) for it in given if body.echo]
+        self._echoes = [it if isinstance(it, str) else self.frontend.tokenizer.decode(it) for it in given if body.echo]
         self._offsets: dict[int, int] = {}  # by choice: the characters that its logprobs have covered
         self._echoed: set[int] = set()
 

@@ -1,15 +1,13 @@
 """POST /v1/responses, without stored state."""
-# ruff: noqa: RUF012  (pydantic copies its defaults)
 
 import itertools
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.outputs import Output
 from inflight.errors import InflightError, RequestError
-from inflight.server.common.bodies import Body, LongList, ShortList
+from inflight.server.common.bodies import Body, LongList, ShortList, or_text
 from inflight.server.common.conversation import Chat
 from inflight.server.common.messages import (
     AnyToolChoice,
@@ -59,10 +57,6 @@ class TextOptions(Body):
     format: TextFormat = TextFormat()
 
 
-def _as_items(given: Any) -> Any:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given
-
-
 class ResponsesBody(OpenAIBody):
     unsupported = {
         **OpenAIBody.unsupported,
@@ -70,7 +64,7 @@ class ResponsesBody(OpenAIBody):
         "background": "wait for the answer, or stream it",
         "top_logprobs": "use /v1/chat/completions for logprobs",
     }
-    input: Annotated[ShortList[Item], BeforeValidator(_as_items, json_schema_input_type=str | list[Item])]
+    input: Annotated[ShortList[Item], or_text(lambda text: [{"role": "user", "content": text}], str | list[Item])]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     tools: ShortList[FunctionTool] = []
@@ -83,9 +77,8 @@ class ResponsesBody(OpenAIBody):
     n: Literal[1] = 1
 
     def messages(self) -> list[Message]:
-        messages = (
-            [Message.model_validate({"role": "system", "content": self.instructions})] if self.instructions else []
-        )
+        system = {"role": "system", "content": self.instructions}
+        messages = [Message.model_validate(system)] if self.instructions else []
         thought = None
         for item in self.input:
             if item.type == "reasoning":
@@ -131,8 +124,8 @@ class ResponsesView(View):
     body_type = ResponsesBody
     id_prefix = "resp_"
 
-    def __init__(self, body: ResponsesBody, model: str, frontend: Frontend, chat: Chat) -> None:
-        super().__init__(body, model, frontend, chat)
+    def __init__(self, body: ResponsesBody, model: str, chat: Chat) -> None:
+        super().__init__(body, model, chat)
         if "message.output_text.logprobs" in body.include:
             raise RequestError("logprobs are not supported here: use /v1/chat/completions.", "include")
         tools = [Function.model_validate(tool.model_dump()) for tool in body.tools]

@@ -1,5 +1,4 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info, as vLLM has them."""
-# ruff: noqa: RUF012  (pydantic copies its defaults)
 
 from collections.abc import Callable
 
