@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from inflight.kernels.synthetic import Span, SyntheticBatches
+from inflight.models.layers.cache import CacheSize
 from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
 
@@ -32,21 +33,22 @@ def median_seconds(work) -> float:
 
 
 def report(model, name: str, spans: list[Span]) -> None:
-    config, shape = model.config, model.cache_shape(BLOCK_SIZE)
+    layout = model.cache_layout
     batches = SyntheticBatches(spans, BLOCK_SIZE, torch.device("cpu"))
-    cache = model.kernels.allocate(shape, batches.blocks)
+    cache = layout.allocate(model.kernels, CacheSize(BLOCK_SIZE, batches.blocks, len(spans)))
     model.forward(replace(batches.everything(), output_rows=torch.zeros(1, dtype=torch.int32)), cache)
     batch = batches.step()
     batch = replace(batch, output_rows=batch.query_starts[1:] - 1)
     seconds = median_seconds(lambda: model.logits(model.forward(batch, cache)))
 
-    matrices = [each for layer in model.layers for each in (layer.qkv, layer.out, layer.up, layer.down)] + [model.head]
+    layers = [(each.mixer.qkv, each.mixer.out, each.feed_forward.up, each.feed_forward.down) for each in model.layers]
+    matrices = [each.matrix for layer in layers for each in layer] + [model.head.matrix]
     sizes = [each.job.inputs * each.job.outputs * (1 + each.job.gated) for each in matrices]
     pairs = sum(span.new * (span.cached + span.new / 2) for span in spans)
     # After the last attention, only the rows that yield a token go on.
-    products = sum(sizes[:-4]) * len(batch.slots) + sum(sizes[-4:]) * len(spans)
-    products += 2 * pairs * config.layers * config.heads * config.head_dim
-    read = sum(each.panels.nbytes for each in matrices) + batches.blocks * model.kernels.block_bytes(shape)
+    products = sum(sizes[:-4]) * len(batch.positions) + sum(sizes[-4:]) * len(spans)
+    products += pairs * sum(layer.mixer.pair_flops for layer in model.config.layers) / 2
+    read = sum(each.panels.nbytes for each in matrices) + batches.blocks * layout.block_bytes(model.kernels, BLOCK_SIZE)
     print(
         f"{name:34}{seconds * 1e3:6.1f} ms {2 * products / seconds / 1e9:6.0f} GOP/s {read / seconds / 1e9:5.0f} GB/s"
     )

@@ -3,6 +3,7 @@
 import torch
 
 from inflight.kernels.batch import Batch
+from inflight.models.layers.cache import CacheSize
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {
@@ -42,7 +43,7 @@ def save_tiny_model(folder, model_type="llama", tokenizer=False, auto_class="Aut
 
 
 def make_batch(spans, block_tables, block_size):
-    """A batch that wants every row's output. Each span is (seat, first position, token ids)."""
+    """A batch that wants every row's output. Each span is (seat, first position, token ids). Each group has a table."""
 
     def ints(values):
         return torch.tensor(values, dtype=torch.int32)
@@ -52,13 +53,20 @@ def make_batch(spans, block_tables, block_size):
     return Batch(
         token_ids=ints([token for _, _, tokens in spans for token in tokens]),
         positions=positions,
-        slots=block_tables[seats, positions // block_size] * block_size + positions % block_size,
+        slots=[tables[seats, positions // block_size] * block_size + positions % block_size for tables in block_tables],
         query_starts=ints([0, *(len(tokens) for _, _, tokens in spans)]).cumsum(0).int(),
         lengths=ints([first + len(tokens) for _, first, tokens in spans]),
         seats=ints([seat for seat, _, _ in spans]),
         block_tables=block_tables,
         output_rows=ints(range(len(positions))),
     )
+
+
+def make_cache(model, tables):
+    """A cache in blocks of 16, and block tables for each cache group that are like `tables`, on blocks of their own."""
+    layout, tables = model.cache_layout, torch.tensor(tables, dtype=torch.int32)
+    cache = layout.allocate(model.kernels, CacheSize(16, tables.numel(), len(tables)))
+    return cache, [tables + group * tables.numel() for group in range(len(layout.windows))]
 
 
 def chain_of_references(length):

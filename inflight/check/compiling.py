@@ -13,36 +13,43 @@ from inflight.kernels.gpu.backend import TritonKernels
 from inflight.kernels.interface import Draw, KernelOptions
 from inflight.kernels.reference_checks import MIXED
 from inflight.kernels.synthetic import SyntheticBatches
-from inflight.models.config import ModelConfig, load_config
+from inflight.models.config import ModelConfig, read_config
 from inflight.models.decoder import Decoder
-from inflight.models.families import FAMILIES
-from inflight.models.loading import Loader
-from inflight.models.settings import ModelSettings
+from inflight.models.layers.cache import CacheSize
+from inflight.models.loading import build_decoder
+from inflight.models.shapes import SHAPES
 
 META = torch.device("meta")
-LARGE = {"width": 8192, "mlp_width": 28672, "heads": 56}
-SMALL = {"heads": 9, "kv_heads": 3, "head_dim": 64, "width": 576, "mlp_width": 1536, "vocab_size": 49152}
-GEMMA = {
-    "family": FAMILIES["gemma3"],
-    "heads": 16,
-    "head_dim": 256,
-    "attention_softcap": 50.0,
-    "activation": "gelu_tanh",
+LARGE = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 56}
+SMALL = {
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "vocab_size": 49152,
 }
-GPT2 = {"family": FAMILIES["gpt2"], "biases": FAMILIES["gpt2"].biases, "rotaries": (None,), "activation": "gelu"}
-MINILM = {"heads": 12, "kv_heads": 12, "head_dim": 32, "width": 384, "vocab_size": 1}  # one output, as a reranker's
+GEMMA = {"model_type": "gemma2", "num_attention_heads": 16, "head_dim": 256, "sliding_window": None}
+GEMMA3 = GEMMA | {"model_type": "gemma3", "sliding_window": 512}
+WINDOWED = {"model_type": "mistral", "sliding_window": 512}
+GPT2 = {"model_type": "gpt2", "activation_function": "gelu"}
+# Its vocabulary stands for a reranker's one output.
+MINILM = {"num_attention_heads": 12, "num_key_value_heads": 12, "head_dim": 32, "hidden_size": 384, "vocab_size": 1}
 
-# How each differs from Llama 3.1 8B in bfloat16: in its configuration, and in the kernels' options.
+# How each differs from Llama 3.1 8B in bfloat16: in config.json, and in the kernels' options.
 VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "8B": ({}, {}),
     "8B, fp8": ({}, FP8),
+    "8B, windowed": (WINDOWED, {}),
     "8B, batch-invariant": ({}, {"batch_invariant": True}),
     "70B's widths, heads in sevens, fp8, batch-invariant": (LARGE, FP8 | {"batch_invariant": True}),
     "heads of 64 in threes, float16": (SMALL, {"dtype": torch.float16}),
-    "heads of 96, ungrouped": ({"kv_heads": 32, "head_dim": 96}, {}),
+    "heads of 96, ungrouped": ({"num_key_value_heads": 32, "head_dim": 96}, {}),
     "heads of 32, layer norms, float16": (GPT2 | MINILM, {"dtype": torch.float16, "batch_invariant": True}),
-    "heads of 256, normed and capped": (GEMMA, {}),
-    "heads of 256, fp8": (GEMMA, FP8),
+    "heads of 256, capped": (GEMMA, {}),
+    "heads of 256, capped, fp8": (GEMMA, FP8),
+    "heads of 256, normed, windowed": (GEMMA3, {}),
+    "heads of 256, normed, windowed, fp8": (GEMMA3, FP8),
     "layer norms, float32": (GPT2, {"dtype": torch.float32, "batch_invariant": True}),
 }
 
@@ -60,19 +67,19 @@ class NoWeights:
 
 def meta_model(config: ModelConfig, kernels: TritonKernels) -> Decoder:
     """One layer, of tensors that have shapes and no values."""
-    return Loader(replace(config, layers=1, max_positions=1024), kernels, NoWeights()).decoder()
+    return build_decoder(replace(config, layers=config.layers[:1], max_positions=1024), kernels, NoWeights())
 
 
 def compile_kernels(capability: int) -> Rows:
     """A row for each distinct binary, with its `faults`."""
-    base = load_config(ModelSettings(model="llama-3.1-8b", random_weights=True))
+    base = SHAPES["llama-3.1-8b"] | {"head_dim": 128}
     with absent_gpu(capability) as gpu:
         for variant, (changes, options) in VARIANTS.items():
             if capability < 89 and "quantization" in options:
                 continue
             known = len(gpu.compiled)
             kernels = TritonKernels(replace(KernelOptions(device=META, dtype=torch.bfloat16), **options), gpu)
-            _step(meta_model(replace(base, **changes), kernels))
+            _step(meta_model(read_config(base | changes), kernels))
             for name, binary in list(gpu.compiled.values())[known:]:
                 used = usage(name, binary)
                 wide = capability == 90 and name.startswith(("attention 128", "attention 64"))
@@ -87,7 +94,8 @@ def compile_kernels(capability: int) -> Rows:
 
 def _step(model: Decoder) -> None:
     batches = SyntheticBatches(MIXED, 16, META)
-    logits = model.logits(model.forward(batches.step(), model.kernels.allocate(model.cache_shape(16), batches.blocks)))
+    cache = model.cache_layout.allocate(model.kernels, CacheSize(16, batches.blocks, len(MIXED)))
+    logits = model.logits(model.forward(batches.step(), cache))
     floats = logits.new_empty(len(logits))
     model.kernels.sample(
         logits, Draw(temperature=floats, top_k=floats.int(), top_p=floats, min_p=floats, uniform=floats)

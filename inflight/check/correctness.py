@@ -10,7 +10,6 @@ import torch
 from inflight.check.subject import Rows, Subject
 from inflight.engine.loop import Loop
 from inflight.engine.runners.model import ModelRunner
-from inflight.engine.runners.selftest import kernel_errors
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request, Update
 from inflight.scheduler.settings import SchedulingSettings
@@ -40,7 +39,7 @@ def _variants(subject: Subject) -> dict[str, dict[str, Any]]:
 def against_reference(subject: Subject) -> Rows:
     for variant, changes in _variants(subject).items():
         model = subject.one_layer(**changes)
-        for kernel, error in kernel_errors(model, getattr(model.kernels, "block_size", 16)).items():
+        for kernel, error in model.kernel_errors(model.kernels.block_size).items():
             yield {"variant": variant, "kernel": kernel, "error / allowed": error, "faults": "wrong" * (error > 1)}
 
 

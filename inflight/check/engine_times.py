@@ -20,7 +20,6 @@ from inflight.engine.runners.model import ModelRunner
 from inflight.models.config import load_config
 from inflight.models.decoder import Decoder
 from inflight.models.loading import load_model
-from inflight.models.settings import ModelSettings
 from inflight.models.shapes import SHAPES
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request
@@ -43,12 +42,12 @@ SOLO = 128, 32
 class TimedEngine:
     """One engine, given waves of requests that are all sent at once."""
 
-    def __init__(self, model: ModelSettings | Decoder, settings: SchedulingSettings) -> None:
-        self.settings, self.runner = settings, ModelRunner(model, settings)
+    def __init__(self, model: Decoder, settings: SchedulingSettings) -> None:
+        self.model, self.settings, self.runner = model, settings, ModelRunner(model, settings)
         self._random = random.Random(0)
 
     def tokens(self, count: int) -> list[int]:
-        return self._random.choices(range(self.runner.model.config.vocab_size), k=count)
+        return self._random.choices(range(self.model.vocab_size), k=count)
 
     def run(self, prompts: list[list[int]], outputs: int, runner: Any = None) -> tuple[float, float]:
         """The seconds until every request has its first token, and until all have ended."""
@@ -65,14 +64,14 @@ class TimedEngine:
 
     def least_seconds(self, ceilings: Ceilings, requests: int, inputs: int, outputs: int) -> float:
         """The roofline time of one wave: the slower of its products and its weight reads, plus its cache reads."""
-        model = self.runner.model
+        model = self.model
         config, options = model.config, model.kernels.options
         head = config.width * config.vocab_size
         layers = config.parameters - head * (1 if config.tied else 2)
         narrow = 0.5 if options.quantization else 1
         weights = options.dtype.itemsize * (layers * narrow + head) / ceilings.bytes_per_s
         products = 2 * requests * (layers * narrow * (inputs + outputs) + head * outputs) / ceilings.flops
-        cache = requests * outputs * (inputs + outputs / 2) * model.kernels.block_bytes(model.cache_shape(16)) / 16
+        cache = requests * outputs * (inputs + outputs / 2) * model.cache_layout.block_bytes(model.kernels, 16) / 16
         return max(products, weights * outputs) + cache / ceilings.bytes_per_s
 
 
@@ -109,7 +108,7 @@ class TimedRunner:
 def latency(subject: Subject, profile: Path) -> Rows:
     ceilings, (inputs, outputs) = measure_ceilings(subject), SOLO
     start = time.perf_counter()
-    engine = TimedEngine(subject.settings, SchedulingSettings())
+    engine = TimedEngine(load_model(subject.settings), SchedulingSettings())
     engine.run([engine.tokens(inputs)], 1)
     yield {"figure": "seconds from loading to a first token", "ours": time.perf_counter() - start}
     first, last = engine.run([engine.tokens(inputs)], outputs + 1)
@@ -119,7 +118,7 @@ def latency(subject: Subject, profile: Path) -> Rows:
         timed = TimedRunner(engine.runner)
         engine.run([engine.tokens(128) for _ in range(256)], 64, timed)
         yield {"figure": "% idle between steps, batch 256", "ours": 100 * timed.idle_share()}
-    samples = calibrate(engine.runner, engine.runner.model.config.vocab_size)
+    samples = calibrate(engine.runner, engine.model.vocab_size)
     costs = fit_costs(samples)
     Profile(name=profile.stem, source="fitted", costs=costs, limits=engine.runner.limits).save(profile)
     yield {"figure": f"% median error of the profile {profile}", "ours": 100 * median_error(costs, samples)}
@@ -147,8 +146,8 @@ def throughput(subject: Subject, variant: str) -> Rows:
     if variant not in subject.precisions():
         return
     ceilings, model = measure_ceilings(subject), replace(subject.settings, **subject.precisions()[variant])
-    engine = TimedEngine(model, SchedulingSettings(max_batch_size=2048 if subject.gpu else None))
-    limits, quantized = engine.runner.limits, bool(engine.runner.model.kernels.options.quantization)
+    engine = TimedEngine(load_model(model), SchedulingSettings(max_batch_size=2048 if subject.gpu else None))
+    limits, quantized = engine.runner.limits, bool(engine.model.kernels.options.quantization)
     comparable = subject.gpu and subject.settings.model == "llama-3.1-8b" and "H100" in torch.cuda.get_device_name()
     for inputs, outputs in H100 if subject.gpu else CPU_WORKLOADS:
         if inputs + outputs > limits.max_seq_len:

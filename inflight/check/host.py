@@ -3,8 +3,6 @@
 import statistics
 import time
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,9 +13,9 @@ from inflight.engine.loop import Loop
 from inflight.engine.runners.device import Action, Cuda
 from inflight.engine.runners.model import ModelRunner
 from inflight.kernels.batch import Batch
-from inflight.models.config import load_config
-from inflight.models.decoder import Decoder
-from inflight.models.settings import ModelSettings
+from inflight.kernels.interface import CacheShape, Draw, KernelOptions
+from inflight.kernels.reference import ReferenceKernels
+from inflight.models.layers.cache import CacheLayout, Kept, KVCache
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import SchedulingSettings
 
@@ -49,32 +47,30 @@ class NoGpu(Cuda):
         return 80 << 30
 
 
-class StubModel:
-    """Stands for both a model and its kernels."""
+class FreeKernels(ReferenceKernels):
+    capturable, needs_warmup = True, False
 
-    capturable, compiles, options = True, False, "nothing"
+    def sample(self, logits: Tensor, draw: Draw) -> Tensor:
+        return torch.zeros(len(logits), dtype=torch.int32)
+
+
+class FreeModel:
+    """Implements `Model`, and computes nothing."""
+
+    vocab_size, max_positions = 1, 1 << 17
 
     def __init__(self) -> None:
-        config = load_config(ModelSettings(model="llama-3.1-8b", random_weights=True))
-        self.config, self.kernels = replace(config, vocab_size=1), self
+        self.kernels = FreeKernels(KernelOptions(device=torch.device("cpu"), dtype=torch.float16))
+        self.cache_layout = CacheLayout([Kept(0, CacheShape(heads=1, kv_heads=1, head_dim=1), 0)], self.max_positions)
 
-    def cache_shape(self, block_size: int) -> None:
-        pass
-
-    def block_bytes(self, shape: None) -> int:
-        return 1
-
-    def allocate(self, shape: None, blocks: int) -> None:
-        pass
-
-    def forward(self, batch: Batch, cache: None) -> Tensor:
+    def forward(self, batch: Batch, cache: KVCache) -> Tensor:
         return torch.zeros(len(batch.output_rows), 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden
 
-    def sample(self, logits: Tensor, draw: object) -> Tensor:
-        return torch.zeros(len(logits), dtype=torch.int32)
+    def kernel_errors(self, block_size: int) -> dict[str, float]:
+        return {}
 
 
 def generating_loop(batch: int, length: int) -> Loop:
@@ -83,7 +79,7 @@ def generating_loop(batch: int, length: int) -> Loop:
     settings = SchedulingSettings(
         max_batch_size=batch, max_num_tokens=batch * longest, max_seq_len=longest, kv_cache_tokens=batch * longest
     )
-    loop = Loop(settings, ModelRunner(cast(Decoder, StubModel()), settings, NoGpu()))
+    loop = Loop(settings, ModelRunner(FreeModel(), settings, NoGpu()))
     for index in range(batch):
         # Lengths differ, so that some sequences take a block at every step.
         loop.add(Request(id=str(index), prompt=[index] * (length + index % 16), max_tokens=3 * STEPS, seed=index))

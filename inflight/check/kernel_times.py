@@ -10,10 +10,11 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from inflight.check.subject import Rows, Subject, measure_ceilings
-from inflight.kernels.interface import Draw, Linear
+from inflight.kernels.interface import Attention, CacheShape, Draw, Linear
 from inflight.kernels.reference import ReferenceKernels
 from inflight.kernels.reference_checks import ReferenceChecks
 from inflight.kernels.synthetic import Span, SyntheticBatches
+from inflight.models.config import ModelConfig
 from inflight.models.decoder import Decoder
 
 # Sequences and their length.
@@ -30,13 +31,13 @@ def attention(subject: Subject) -> Rows:
     yield {"case": "ceilings", "GB/s": ceilings.bytes_per_s / 1e9, "TFLOP/s": ceilings.flops / 1e12}
     for variant, changes in subject.precisions().items():
         model = subject.one_layer(**changes)
-        config, token_bytes = model.config, model.kernels.block_bytes(model.cache_shape(16)) / 16
+        shape, token_bytes = _shape(model), model.cache_layout.block_bytes(model.kernels, 16) / 16
         cases = [(count, length, 1) for count, length in (GPU_GENERATION if subject.gpu else CPU_GENERATION)]
         cases += [(count, length, length) for count, length in (GPU_CONTEXTS if subject.gpu else CPU_CONTEXTS)]
         for count, length, queries in cases:
             seconds = _attend(subject, model, [Span(length - queries, queries)] * count)
             read = count * length * token_bytes / seconds
-            flops = 2 * count * length * (queries + 1) * config.heads * config.head_dim / seconds
+            flops = 2 * count * length * (queries + 1) * shape.heads * shape.head_dim / seconds
             yield {
                 "case": f"{'generation' if queries == 1 else 'context'} {count} x {length}",
                 "variant": variant,
@@ -47,16 +48,18 @@ def attention(subject: Subject) -> Rows:
             }
 
 
+def _shape(model: Decoder) -> CacheShape:
+    return replace(model.cache_layout.shapes[0], block_size=model.kernels.block_size)
+
+
 def _attend(subject: Subject, model: Decoder, spans: Sequence[Span]) -> float:
     kernels, checks = model.kernels, ReferenceChecks(model.kernels)
-    shape, layer = (
-        model.cache_shape(getattr(kernels, "block_size", 16)),
-        replace(model.layers[0].attention, rotary=None),
-    )
+    shape = _shape(model)
+    layer = Attention(layer=0, scale=shape.head_dim**-0.5)  # with no window, like the rates and torch's times beside it
     batches = SyntheticBatches(spans, shape.block_size, subject.device)
     cache = kernels.allocate(shape, batches.blocks)
     for batch in batches.everything(), batches.step():
-        size = len(batch.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+        size = len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_dim
         qkv, plan = torch.randn(size, dtype=checks.activations, device=subject.device), kernels.plan(batch, cache)
         kernels.write_kv(qkv, layer, plan)
     return subject.seconds(partial(kernels.attend, qkv, layer, plan), kernels)
@@ -64,9 +67,9 @@ def _attend(subject: Subject, model: Decoder, spans: Sequence[Span]) -> float:
 
 def _torch_attention(subject: Subject, model: Decoder, count: int, length: int, queries: int) -> dict[str, Any]:
     """The times of torch's own attention, on tensors that are not paged."""
-    config, dtype = model.config, ReferenceChecks(model.kernels).activations
-    sizes = (config.heads, queries), (config.kv_heads, length), (config.kv_heads, length)
-    q, k, v = (torch.randn((count, *size, config.head_dim), dtype=dtype, device=subject.device) for size in sizes)
+    shape, dtype = _shape(model), ReferenceChecks(model.kernels).activations
+    sizes = (shape.heads, queries), (shape.kv_heads, length), (shape.kv_heads, length)
+    q, k, v = (torch.randn((count, *size, shape.head_dim), dtype=dtype, device=subject.device) for size in sizes)
     work = partial(functional.scaled_dot_product_attention, q, k, v, is_causal=queries > 1, enable_gqa=True)
     backends = {"torch flash us": SDPBackend.FLASH_ATTENTION, "cuDNN us": SDPBackend.CUDNN_ATTENTION}
     times: dict[str, Any] = {}
@@ -94,7 +97,7 @@ def tiles(subject: Subject) -> Rows:
     sharing, context, generation = TILE_CASES
     for variant, changes in subject.precisions().items():
         model = subject.one_layer(**changes)
-        wide, narrow = usual_tiles(gpu, model.cache_shape(16), model.kernels.options.dtype)
+        wide, narrow = usual_tiles(gpu, _shape(model), model.kernels.options.dtype)
         trials = [
             (f"64 sharing 4096, read once: {on}", sharing, replace(gpu, shares_prefixes=on)) for on in (True, False)
         ]
@@ -115,7 +118,7 @@ def products_and_sampling(subject: Subject) -> Rows:
     for variant, changes in subject.precisions().items():
         model = subject.one_layer(**changes)
         kernels, config, checks = model.kernels, model.config, ReferenceChecks(model.kernels)
-        norm, outputs = checks.make_norm(config.width, False), 2 * config.mlp_width
+        norm, outputs = checks.make_norm(config.width, False), _gate_and_up(config)
         linear = Linear(checks.random(outputs, config.width), activation="silu", gated=True)
         plain = ReferenceKernels(replace(kernels.options, dtype=checks.activations))
         ours, theirs = kernels.pack(linear), plain.pack(linear)
@@ -133,6 +136,11 @@ def products_and_sampling(subject: Subject) -> Rows:
                 "torch us": subject.seconds(partial(plain.norm_linear, x, None, norm, theirs)) * 1e6,
             }
     yield from _sampling(subject, config.vocab_size)
+
+
+def _gate_and_up(config: ModelConfig) -> int:
+    """The outputs of a gated MLP that has as many weights as the first layer's feed-forward."""
+    return config.layers[0].feed_forward.parameters // (3 * config.width) * 2
 
 
 def _sampling(subject: Subject, vocabulary: int) -> Rows:

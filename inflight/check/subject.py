@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from inflight.engine.runners.device import Cuda, open_device
+from inflight.engine.runners.device import open_device
 from inflight.kernels.backends import choose_kernels
-from inflight.kernels.interface import Kernels
+from inflight.kernels.interface import AnyKernels
 from inflight.kernels.reference import ReferenceKernels
 from inflight.models.checkpoints.weights import RandomWeights
 from inflight.models.config import load_config
 from inflight.models.decoder import Decoder
-from inflight.models.loading import Loader
+from inflight.models.loading import build_decoder
 from inflight.models.settings import ModelSettings
 
 Row = dict[str, Any]  # of a part's table; one whose `faults` is not empty fails the check
@@ -28,10 +28,16 @@ TIMED_SECONDS, CALLS_IN_A_GRAPH = 0.1, 4
 class Subject:
     settings: ModelSettings  # of a model with random weights
 
-    def kernels(self, **changes: Any) -> Kernels[Any, Any, Any]:
+    def kernels(self, **changes: Any) -> AnyKernels:
         settings = replace(self.settings, **changes)
-        names = "device", "backend", "dtype", "kv_cache_dtype", "quantization", "batch_invariant"
-        return choose_kernels(**{name: getattr(settings, name) for name in names})
+        return choose_kernels(
+            device=settings.device,
+            backend=settings.backend,
+            dtype=settings.dtype,
+            kv_cache_dtype=settings.kv_cache_dtype,
+            quantization=settings.quantization,
+            batch_invariant=settings.batch_invariant,
+        )
 
     @property
     def device(self) -> torch.device:
@@ -52,14 +58,16 @@ class Subject:
         return {"as set": {}} | ({"fp8": FP8} if fp8 else {})
 
     def one_layer(self, **changes: Any) -> Decoder:
-        config = replace(load_config(self.settings), layers=1)
-        return Loader(config, self.kernels(**changes), RandomWeights(self.device)).decoder()
+        config = load_config(self.settings)
+        return build_decoder(
+            replace(config, layers=config.layers[:1]), self.kernels(**changes), RandomWeights(self.device)
+        )
 
-    def seconds(self, work: Callable[[], object], kernels: Kernels[Any, Any, Any] | None = None) -> float:
+    def seconds(self, work: Callable[[], object], kernels: AnyKernels | None = None) -> float:
         """How long `work` takes, on `kernels` or on torch. A GPU replays a graph, to leave out Python's launch time."""
         device, calls = open_device(kernels or ReferenceKernels(self.kernels().options)), 1
         run = work
-        if isinstance(device, Cuda) and (kernels is None or getattr(kernels, "capturable", False)):
+        if device.is_gpu and (kernels is None or kernels.capturable):
             calls = CALLS_IN_A_GRAPH
 
             def several() -> None:

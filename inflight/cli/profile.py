@@ -93,7 +93,7 @@ def _fitted(
 
         runner = ModelRunner(settings, settings)
         limits.append(runner.limits)
-        timed = calibrate(runner, runner.model.config.vocab_size)
+        timed = calibrate(runner, runner.model.vocab_size)
     served = [sample for each in read for sample in each.samples]
     transits = [seconds for each in read for seconds in each.transits]
     costs = replace(fit_costs(served, timed), request=statistics.median(transits or [0.0]))

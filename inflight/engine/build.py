@@ -27,9 +27,9 @@ def build_loop(
     config = load_config(settings)
     if not profile:
         return Loop(settings, _real_runner(settings, config, on_lost), grammars, about={"model": settings.model})
-    defaults = (
-        replace(profile.limits, max_seq_len=config.max_positions) if profile.source == "fixed" else profile.limits
-    )
+    defaults = profile.limits
+    if profile.source == "fixed":
+        defaults = replace(defaults, max_seq_len=config.max_positions, windows=config.cache_layout.windows)
     # Special tokens and single bytes sit at the ends of a vocabulary, and words between.
     filler = range(config.vocab_size // 8, config.vocab_size // 4)
     runner = CostRunner(profile.costs, settings.limits(defaults), WallClock(), filler)

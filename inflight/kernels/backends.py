@@ -2,30 +2,29 @@
 
 import gc
 import os
-from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Literal, NamedTuple
+from pkgutil import resolve_name
+from typing import Literal, NamedTuple
 
 import torch
 
 from inflight.errors import InflightError
 from inflight.host import available_memory
-from inflight.kernels.interface import KernelOptions, Kernels
+from inflight.kernels.interface import AnyKernels, KernelOptions
 
 
 class Backend(NamedTuple):
-    module: str
-    name: str
+    constructor: str  # MODULE:CLASS, imported only once it is chosen
     devices: tuple[str, ...]
     quantization: str | None  # the one that it implements
     library: str
 
 
 BACKENDS = {
-    "reference": Backend("reference", "ReferenceKernels", ("cpu", "cuda"), None, "torch"),
-    "cpu": Backend("cpu.backend", "CpuKernels", ("cpu",), "int8", "numba"),
-    "triton": Backend("gpu.backend", "TritonKernels", ("cpu", "cuda"), "fp8", "triton"),
-    "flash-attn": Backend("gpu.flash", "FlashKernels", ("cuda",), "fp8", "triton"),
+    "reference": Backend("inflight.kernels.reference:ReferenceKernels", ("cpu", "cuda"), None, "torch"),
+    "cpu": Backend("inflight.kernels.cpu.backend:CpuKernels", ("cpu",), "int8", "numba"),
+    "triton": Backend("inflight.kernels.gpu.backend:TritonKernels", ("cpu", "cuda"), "fp8", "triton"),
+    "flash-attn": Backend("inflight.kernels.gpu.flash:FlashKernels", ("cuda",), "fp8", "triton"),
 }
 
 
@@ -39,7 +38,7 @@ def choose_kernels(
     kv_cache_dtype: Literal["auto", "fp8"] = "auto",
     quantization: Literal["int8", "fp8"] | None = None,
     batch_invariant: bool = False,
-) -> Kernels[Any, Any, Any]:
+) -> AnyKernels:
     """The kernels that the settings ask for. `stored_dtype` is the checkpoint's, and guides what they leave open."""
     torch_device = choose_device(device, backend)
     on_gpu = torch_device.type == "cuda"
@@ -75,14 +74,14 @@ def choose_kernels(
         quantization=quantization,
         batch_invariant=batch_invariant,
     )
-    kernels: Kernels[Any, Any, Any] = getattr(import_module(f"inflight.kernels.{chosen.module}"), chosen.name)(options)
+    kernels: AnyKernels = resolve_name(chosen.constructor)(options)
     return kernels
 
 
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return available_memory()
-    gc.collect()  # an engine that was dropped, whose memory torch would otherwise keep
+    gc.collect()  # so that the memory of an engine that was dropped counts as free
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 

@@ -1,8 +1,13 @@
 """One step's tokens, packed flat."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,9 +16,10 @@ class Batch:
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens], block * block_size + offset of each token's K and V; -1 for padding
     query_starts: Tensor  # [sequences + 1], where each sequence's tokens begin; padding sequences have none
     lengths: Tensor  # [sequences], tokens in the cache once this step's are written
-    seats: Tensor  # [sequences], rows of block_tables
-    block_tables: Tensor  # [seats, most blocks a sequence]
+    seats: Tensor  # [sequences], rows of the block tables
     output_rows: Tensor  # [outputs], the tokens whose hidden states are wanted
+    # One for each cache group:
+    slots: Sequence[Tensor]  # [tokens], block * block_size + offset of each token's K and V; -1 for padding
+    block_tables: Sequence[Tensor]  # [seats, most blocks a sequence]

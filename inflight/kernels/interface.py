@@ -1,13 +1,21 @@
-"""The operations that a model is made of. `reference.py` specifies them; the other backends make them fast."""
+"""The operations that a model is made of. `reference.py` specifies them; the other backends make them fast.
 
+This file does not import torch, so that a model can be described and counted without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from inflight.kernels.batch import Batch
+from inflight.kernels.quantized import Quantized
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -33,9 +41,9 @@ class KernelOptions:
 
 @dataclass(frozen=True)
 class Linear:
-    """A linear layer as a checkpoint holds it: in any float type, on the host."""
+    """A linear layer as a checkpoint holds it: quantized or in any float type, on the host."""
 
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor | Quantized  # [outputs, inputs]
     bias: Tensor | None = None  # [outputs]
     activation: Activation | None = None
     gated: bool = False  # the result is activation(first half of the outputs) * second half
@@ -53,18 +61,20 @@ class Norm:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheShape:
-    layers: int
+    """What one block holds. By default, that is one token of one layer."""
+
     heads: int  # of queries
     kv_heads: int
     head_dim: int
-    block_size: int
+    layers: int = 1
+    block_size: int = 1
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Attention:
     """One layer's attention."""
 
-    layer: int  # its place in the cache
+    layer: int  # its index among its cache group's layers
     scale: float
     # [positions, head_dim], float32, on the device: cosines, then sines. Element i turns with i + head_dim / 2.
     rotary: Tensor | None = None
@@ -87,9 +97,32 @@ class Draw:
 
 
 class Kernels(Protocol[Matrix, Cache, Plan]):
-    """Activations are contiguous tensors of a float type that the backend chooses."""
+    """A backend subclasses this. Activations are contiguous tensors of a float type that the backend chooses."""
 
     options: KernelOptions
+    block_size: int = 16  # its default
+    capturable: bool = False  # no call waits for the device, so a CUDA graph can hold a forward pass
+    needs_warmup: bool = True  # first calls compile code or take memory, so the runner makes them at start
+    ignores_nan: bool = True  # the unwritten slots of a sequence's last block may hold NaN
+
+    @property
+    def weight_bytes(self) -> float:
+        """The memory that one packed weight takes."""
+        return 1 if self.options.quantization else self.options.dtype.itemsize
+
+    def active(self) -> AbstractContextManager[Any]:
+        """Wraps all torch calls made beside these kernels, so that a backend can keep torch's threads off its cores."""
+        return nullcontext()
+
+    def replay(
+        self, layers: Callable[[Tensor, Sequence[Plan]], tuple[Tensor, ...]], x: Tensor, plans: Sequence[Plan]
+    ) -> tuple[Tensor, ...]:
+        """`layers(x, plans)`, for a function that does nothing but call these kernels, the same ones at every step.
+
+        A backend may record the calls once, and then repeat them without Python. Recording raises an InflightError if
+        the function does anything else with a tensor. The results last until the next replay.
+        """
+        return layers(x, plans)
 
     def pack(self, linear: Linear) -> Matrix:
         """Move a layer to the device, in the layout and precision that the products want."""
@@ -100,8 +133,12 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
     def allocate(self, shape: CacheShape, blocks: int) -> Cache:
         """A KV cache. No result may depend on a slot that its sequence has not written."""
 
-    def plan(self, batch: Batch, cache: Cache) -> Plan:
-        """Whatever `write_kv` and `attend` need of a step, worked out once for all layers."""
+    def plan(self, batch: Batch, cache: Cache, group: int = 0, window: int = 0) -> Plan:
+        """Whatever `write_kv` and `attend` need of a step, worked out once for all the layers of a cache group.
+
+        With a `window`, no layer of the group has a wider one. A table's entries for blocks wholly behind it are stale:
+        they may name any block, even one full of NaN, and no result may depend on them.
+        """
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """[tokens] -> [tokens, width]"""
@@ -109,8 +146,11 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         """[tokens, width] -> [tokens, width]"""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """[tokens, inputs] -> [tokens, outputs], with the layer's bias, activation and gate."""
+    def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs], with the layer's bias, activation and gate.
+
+        `addend`, [tokens, outputs before the gate], is added to the product before the activation.
+        """
 
     def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: Matrix) -> Tensor:
         """Add `delta` to `residual` in place, then return `linear(norm(residual))`."""
@@ -134,6 +174,4 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
         """
 
 
-def active(kernels: Kernels[Any, Any, Any]) -> AbstractContextManager[Any]:
-    """For all torch calls beside a backend that has threads of its own: torch's would compete, and hang in a fork."""
-    return getattr(kernels, "active", nullcontext)()
+AnyKernels = Kernels[Any, Any, Any]

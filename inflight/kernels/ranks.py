@@ -15,7 +15,10 @@ TIMEOUT = timedelta(minutes=10)  # ranks may compile their kernels minutes apart
 
 
 class RankGroup:
-    """Stands apart from torch's default group, so that a process may hold several. Listens on loopback alone."""
+    """Separate from torch's default group, so that a process may hold several. It listens on loopback only.
+
+    A group of one needs no `connect`.
+    """
 
     def __init__(self, rank: int, size: int, options: KernelOptions) -> None:
         self.rank, self.size, self._device = rank, size, options.device
@@ -51,6 +54,7 @@ class RankGroup:
         return parts
 
     def numbers(self, own: int) -> list[int]:
+        """Every rank's number."""
         return [int(each) for each in self.gather(torch.tensor([own], device=self._device))]
 
     def abort(self) -> None:

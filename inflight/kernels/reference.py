@@ -1,16 +1,18 @@
 """The kernels in plain torch: slow, and the specification of the others."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from inflight.kernels.batch import Batch
-from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Linear, Norm
+from inflight.kernels.interface import Activation, Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm
+from inflight.kernels.quantized import dequantized
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -26,14 +28,27 @@ class PagedCache:
     values: Tensor  # like keys
 
 
-class ReferenceKernels:
+class PlainMatrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    activation: Activation | None
+    gated: bool
+
+
+class PlainPlan(NamedTuple):
+    batch: Batch
+    cache: PagedCache
+    group: int
+
+
+class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
     def __init__(self, options: KernelOptions) -> None:
         self.options = options
 
-    def pack(self, linear: Linear) -> Linear:
+    def pack(self, linear: Linear) -> PlainMatrix:
         placement = self.options.device, self.options.dtype
         bias = None if linear.bias is None else linear.bias.to(*placement, copy=True)
-        return replace(linear, weight=linear.weight.to(*placement, copy=True), bias=bias)
+        return PlainMatrix(dequantized(linear.weight).to(*placement, copy=True), bias, linear.activation, linear.gated)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.block_size * shape.kv_heads * shape.head_dim * self.options.dtype.itemsize
@@ -42,10 +57,10 @@ class ReferenceKernels:
         size = (2, shape.layers, blocks, shape.block_size, shape.kv_heads, shape.head_dim)
         return PagedCache(shape, *torch.empty(size, device=self.options.device, dtype=self.options.dtype))
 
-    def plan(self, batch: Batch, cache: PagedCache) -> tuple[Batch, PagedCache]:
-        return batch, cache
+    def plan(self, batch: Batch, cache: PagedCache, group: int = 0, window: int = 0) -> PlainPlan:
+        return PlainPlan(batch, cache, group)
 
-    def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
+    def embed(self, token_ids: Tensor, table: PlainMatrix) -> Tensor:
         return table.weight[token_ids]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -53,8 +68,10 @@ class ReferenceKernels:
             return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
         return functional.layer_norm(x.float(), x.shape[-1:], norm.weight, norm.bias, norm.eps).to(x.dtype)
 
-    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+    def linear(self, x: Tensor, matrix: PlainMatrix, addend: Tensor | None = None) -> Tensor:
         product = functional.linear(x, matrix.weight, matrix.bias)
+        if addend is not None:
+            product += addend
         if matrix.activation is None:
             return product
         if not matrix.gated:
@@ -62,13 +79,13 @@ class ReferenceKernels:
         gate, up = product.chunk(2, dim=-1)
         return ACTIVATIONS[matrix.activation](gate) * up
 
-    def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: Linear) -> Tensor:
+    def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: PlainMatrix) -> Tensor:
         if delta is not None:
             residual += delta
         return self.linear(self.norm(residual, norm), matrix)
 
-    def write_kv(self, qkv: Tensor, attention: Attention, plan: tuple[Batch, PagedCache]) -> None:
-        batch, cache = plan
+    def write_kv(self, qkv: Tensor, attention: Attention, plan: PlainPlan) -> None:
+        batch, cache, group = plan
         query, key, value = split_heads(qkv, cache.shape)
         for heads, norm in (query, attention.query_norm), (key, attention.key_norm):
             if norm is not None:
@@ -77,12 +94,13 @@ class ReferenceKernels:
                 cos, sin = attention.rotary[batch.positions, None].chunk(2, dim=-1)
                 first, second = heads.chunk(2, dim=-1)
                 heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
-        real = batch.slots >= 0
-        cache.keys[attention.layer].flatten(0, 1)[batch.slots[real]] = key[real]
-        cache.values[attention.layer].flatten(0, 1)[batch.slots[real]] = value[real]
+        slots = batch.slots[group]
+        real = slots >= 0
+        cache.keys[attention.layer].flatten(0, 1)[slots[real]] = key[real]
+        cache.values[attention.layer].flatten(0, 1)[slots[real]] = value[real]
 
-    def attend(self, qkv: Tensor, attention: Attention, plan: tuple[Batch, PagedCache]) -> Tensor:
-        batch, cache = plan
+    def attend(self, qkv: Tensor, attention: Attention, plan: PlainPlan) -> Tensor:
+        batch, cache, group = plan
         shape = cache.shape
         query = split_heads(qkv, shape)[0]
         result = torch.zeros_like(query, memory_format=torch.contiguous_format)
@@ -90,10 +108,13 @@ class ReferenceKernels:
         for (start, end), length, seat in zip(spans, batch.lengths.tolist(), batch.seats.tolist(), strict=True):
             if start == end:
                 continue
-            blocks = batch.block_tables[seat, : -(-length // shape.block_size)]
+            # Behind the window the table may be stale, so the first position that any token sees is read instead.
+            first = length - (end - start) + 1 - attention.window if attention.window else 0
+            columns = torch.arange(length, device=qkv.device)
+            read = columns.clamp(min=first)
+            blocks = batch.block_tables[group][seat, read // shape.block_size]
             keys, values = (
-                stored[attention.layer, blocks]
-                .flatten(0, 1)[:length]
+                stored[attention.layer, blocks, read % shape.block_size]
                 .float()
                 .repeat_interleave(shape.heads // shape.kv_heads, dim=1)
                 for stored in (cache.keys, cache.values)
@@ -101,7 +122,7 @@ class ReferenceKernels:
             scores = torch.einsum("qhd,khd->hqk", query[start:end].float(), keys) * attention.scale
             if attention.softcap:
                 scores = attention.softcap * torch.tanh(scores / attention.softcap)
-            behind = batch.positions[start:end, None] - torch.arange(length, device=qkv.device)
+            behind = batch.positions[start:end, None] - columns
             if attention.causal:
                 scores.masked_fill_(behind < 0, -torch.inf)
             if attention.window:

@@ -5,17 +5,17 @@ Each error is the worst row's distance from the reference's, divided by what the
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from inflight.kernels.interface import Activation, Attention, CacheShape, Draw, Kernels, Linear, Norm
+from inflight.kernels.interface import Activation, AnyKernels, Attention, CacheShape, Draw, Linear, Norm
 from inflight.kernels.reference import ReferenceKernels
 from inflight.kernels.synthetic import Span, SyntheticBatches
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 QUANTIZED_TOLERANCE = 0.15
+FEW = 256  # a size for the side of a test matrix that no kernel is specialised on
 FP8_CACHE_TOLERANCE = 3e-2  # the reference's cache is rounded too, but a near tie may go the other way
 
 # Every path of attention: a long sequence, five that share its prefix, drafts, block edges, a context and a chunk.
@@ -30,7 +30,7 @@ MIXED = (
 
 
 class ReferenceChecks:
-    def __init__(self, kernels: Kernels[Any, Any, Any]) -> None:
+    def __init__(self, kernels: AnyKernels) -> None:
         self.kernels, self.options = kernels, kernels.options
         self.reference = ReferenceKernels(replace(self.options, dtype=torch.float32))
         self._generator = torch.Generator(self.options.device).manual_seed(0)
@@ -53,8 +53,8 @@ class ReferenceChecks:
 
     def product(
         self,
-        outputs: int,
-        inputs: int,
+        outputs: int = FEW,
+        inputs: int = FEW,
         *,
         biased: bool = False,
         activation: Activation | None = None,
@@ -62,14 +62,20 @@ class ReferenceChecks:
         norm: Norm | None = None,
         tokens: int = 19,
     ) -> float:
-        """Of `linear`; or with a norm, of `norm` and of `norm_linear` with and without a delta."""
+        """Of `linear`, with and without an addend. Or, given a norm, of `norm` and `norm_linear`."""
         weight = (self.random(outputs, inputs) * inputs**-0.5).to(self.options.dtype)
         linear = Linear(weight, self.random(outputs) if biased else None, activation, gated)
         ours, theirs = self.kernels.pack(linear), self.reference.pack(linear)
         x, delta = self.random(tokens, inputs) + 0.5, self.random(tokens, inputs)
         tolerance = QUANTIZED_TOLERANCE if self.options.quantization else 0
         if norm is None:
-            return self._error(self.kernels.linear(self._given(x), ours), self.reference.linear(x, theirs), tolerance)
+            addend = delta[:, torch.arange(outputs, device=x.device) % inputs]
+            return max(
+                self._error(
+                    self.kernels.linear(self._given(x), ours, given), self.reference.linear(x, theirs, added), tolerance
+                )
+                for given, added in ((None, None), (self._given(addend), addend))
+            )
         residual = self._given(x)
         errors = [self._error(self.kernels.norm(residual, norm), self.reference.norm(x, norm))]
         for given, added in (None, None), (self._given(delta), delta):
@@ -80,7 +86,7 @@ class ReferenceChecks:
     def attention(
         self, shape: CacheShape, attention: Attention, spans: Sequence[Span] = MIXED, padding: int = 3
     ) -> float:
-        """Of `write_kv` and `attend`, over a cache that has NaN wherever nothing was written."""
+        """Of `write_kv` and `attend`, over a cache that has NaN wherever nothing was written or is still seen."""
         shape, batches = replace(shape, layers=2), SyntheticBatches(spans, shape.block_size, self.options.device)
         angles = 3 * self.random(max(span.cached + span.new for span in spans) + shape.block_size, shape.head_dim // 2)
         rotary = None if attention.rotary is None else torch.cat([angles.cos(), angles.sin()], dim=1)
@@ -91,18 +97,25 @@ class ReferenceChecks:
             self.kernels.allocate(shape, batches.blocks),
             self.reference.allocate(shape, batches.blocks),
         )
-        stale = torch.nan if getattr(self.kernels, "ignores_nan", True) else 100
-        for batch, factor in (batches.everything(), stale), (batches.history(), 1), (batches.step(padding), 1):
-            qkv = self.random(len(batch.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_dim) * factor
-            given, plan = self._given(qkv), self.kernels.plan(batch, cache)
+        window, unwritten = attention.window, torch.nan if self.kernels.ignores_nan else 100
+        for batch, factor in (
+            (batches.everything(), unwritten),
+            (batches.history(), 1),
+            (batches.step(padding, window), 1),
+        ):
+            qkv = self.random(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_dim) * factor
+            if window:
+                qkv[batch.slots[0] // shape.block_size == batches.unused_block] = torch.nan
+            given, plan = self._given(qkv), self.kernels.plan(batch, cache, window=window)
+            reference_plan = self.reference.plan(batch, reference_cache, window=window)
             self.kernels.write_kv(given, attention, plan)
-            self.reference.write_kv(qkv, attention, (batch, reference_cache))
+            self.reference.write_kv(qkv, attention, reference_plan)
         fp8 = self.options.kv_cache_dtype == "fp8"
         for stored in (reference_cache.keys, reference_cache.values) if fp8 else ():
             stored.copy_(stored.to(torch.float8_e4m3fn))
         ours, theirs = (
             self.kernels.attend(given, attention, plan),
-            self.reference.attend(qkv, attention, (batch, reference_cache)),
+            self.reference.attend(qkv, attention, reference_plan),
         )
         real = len(qkv) - padding
         return self._error(ours[:real], theirs[:real], FP8_CACHE_TOLERANCE if fp8 else 0)

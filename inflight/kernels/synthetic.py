@@ -1,4 +1,4 @@
-"""Made-up batches over a shuffled cache, for testing and timing kernels."""
+"""Synthetic batches over a shuffled cache, for testing and timing kernels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 
 class SyntheticBatches:
-    """Seats and blocks are in no order, and each table ends in a block that nothing writes."""
+    """Of one cache group. Seats and blocks are shuffled, and each table ends in a block that no sequence writes."""
 
     def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
         self._block_size, self._device = block_size, device
@@ -27,6 +27,7 @@ class SyntheticBatches:
         self.blocks = sum(sizes) + 1
         generator = torch.Generator().manual_seed(0)
         unused, *owned = torch.randperm(self.blocks, generator=generator).split([1, *sizes])
+        self.unused_block = int(unused)
         self._seats = torch.randperm(len(spans), generator=generator)
         self._tables = unused.repeat(len(spans), max(sizes) + 1)
         for seat, span, blocks in zip(self._seats, self._spans, owned, strict=True):
@@ -42,10 +43,13 @@ class SyntheticBatches:
         """A batch that writes the cached positions."""
         return self._batch([(span.shared, span.cached) for span in self._spans], self._seats, self._tables, 0)
 
-    def step(self, padding: int = 0) -> Batch:
-        """The step, with as many padding tokens as padding sequences."""
+    def step(self, padding: int = 0, window: int = 0) -> Batch:
+        """The step, with as many padding tokens as padding sequences. Entries behind `window` name the unused block."""
+        tables = self._tables.clone()
+        for seat, span in zip(self._seats, self._spans, strict=True) if window else ():
+            tables[seat, : max(span.cached + 1 - window, 0) // self._block_size] = self.unused_block
         ranges = [(span.cached, span.cached + span.new) for span in self._spans]
-        return self._batch(ranges, self._seats, self._tables, padding)
+        return self._batch(ranges, self._seats, tables, padding)
 
     def _batch(self, ranges: list[tuple[int, int]], seats: Tensor, tables: Tensor, padding: int) -> Batch:
         def padded(values: Tensor, filler: int = 0) -> Tensor:
@@ -60,10 +64,10 @@ class SyntheticBatches:
         return Batch(
             token_ids=padded(torch.zeros_like(rows)),
             positions=padded(positions),
-            slots=padded(slots, -1),
+            slots=[padded(slots, -1)],
             query_starts=padded(starts, len(rows)),
             lengths=padded(lengths),
             seats=padded(seats),
-            block_tables=tables.to(self._device, torch.int32),
+            block_tables=[tables.to(self._device, torch.int32)],
             output_rows=padded(rows),
         )

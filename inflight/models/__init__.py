@@ -1,1 +1,1 @@
-"""Checkpoints, their configuration and the one decoder."""
+"""Checkpoints, their configuration, and the models that are built from them."""

@@ -1,24 +1,19 @@
 """config.json, read into the facts that a forward pass needs. What we do not implement is refused by name."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 from inflight.errors import InflightError
 from inflight.models.checkpoints.files import Checkpoint, open_checkpoint
 from inflight.models.checkpoints.head import Head, read_head
-from inflight.models.families import FAMILIES, Family, Values, require
-from inflight.models.layers.rotary import Rotary, read_rotary
+from inflight.models.checkpoints.values import Values, read_size, require
+from inflight.models.families import FAMILIES, Family
+from inflight.models.layers.cache import CacheLayout
+from inflight.models.layers.interface import LayerConfig
 from inflight.models.settings import ModelSettings
 from inflight.models.shapes import SHAPES
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
-ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
 DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
 REQUIRED = {"is_causal": True, "rope_interleaved": False}  # of every decoder; see `Family.required`
 # transformers reads these only in the families whose defaults name them. Elsewhere they are leftovers.
@@ -45,19 +40,9 @@ class ModelConfig:
     vocab_size: int
     max_positions: int
     width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    activation: Activation
+    layers: tuple[LayerConfig, ...]
     norm_eps: float
-    biases: frozenset[str]  # of qkv, out and mlp
     tied: bool  # the output matrix is the embedding
-    windows: tuple[int, ...]  # of each layer; 0 for none
-    rotaries: tuple[Rotary | None, ...]  # of each layer
-    attention_scale: float
-    attention_softcap: float
     logit_softcap: float
     dtype: str  # of the stored weights
     fp8: bool  # they are stored in 8 bits, with scales
@@ -70,16 +55,34 @@ class ModelConfig:
     @property
     def parameters(self) -> int:
         """In the matrices; norms and biases are too few to count."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        mlp = (3 if self.family.gated else 2) * self.mlp_width
-        return self.width * (self.layers * (attention + mlp) + (1 if self.tied else 2) * self.vocab_size)
+        tables = (1 if self.tied else 2) * self.vocab_size * self.width
+        return tables + sum(part.parameters for layer in self.layers for part in layer)
+
+    @cached_property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout((kept for layer in self.layers for kept in layer.mixer.keeps), self.max_positions)
+
+    def shard(self, rank: int, ranks: int) -> Self:
+        """One rank's share of each layer."""
+        if self.head:
+            raise InflightError("--tp-size does not split an encoder: use --replicas.")
+        for mixer, feed_forward in self.layers:
+            if ranks > (most := min(mixer.most_ranks, feed_forward.most_ranks)):
+                raise InflightError(
+                    f"A model of {mixer} and {feed_forward} cannot be split {ranks} ways: "
+                    f"set --tp-size to {most} or less."
+                )
+        layers = (
+            LayerConfig(each.mixer.shard(rank, ranks), each.feed_forward.shard(rank, ranks)) for each in self.layers
+        )
+        return replace(self, layers=tuple(layers))
 
 
 def load_config(settings: ModelSettings) -> ModelConfig:
     if settings.model in SHAPES:
         if not settings.random_weights:
             raise InflightError(f"{settings.model} is a built-in shape without weights: add --random-weights.")
-        return _read(SHAPES[settings.model], None)
+        return read_config(SHAPES[settings.model])
     checkpoint = open_checkpoint(settings.model, settings.revision)
     if (checkpoint.folder / "adapter_config.json").exists():
         raise InflightError(
@@ -90,63 +93,45 @@ def load_config(settings: ModelSettings) -> ModelConfig:
     if not stored:
         raise InflightError(f"{settings.model} has no config.json: give a model in the Hugging Face format.")
     try:
-        return _read(stored, checkpoint)
+        return read_config(stored, checkpoint)
     except KeyError as error:
         raise InflightError(f"The config.json of {settings.model} lacks {error}: add it.") from error
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InflightError(f"The config.json of {settings.model} has a malformed value ({error}): mend it.") from error
 
 
-def _read(stored: Values, checkpoint: Checkpoint | None) -> ModelConfig:
+def read_config(stored: Values, checkpoint: Checkpoint | None = None) -> ModelConfig:
+    """From the content of a config.json."""
     family = _family(stored)
     values = {**DEFAULTS, **family.defaults, **stored, **stored.get("text_config", {})}
     values |= {new: values[old] for old, new in family.spellings.items() if values.get(old) is not None}
     _refuse_unimplemented(family, values)
     values = {key: value for key, value in values.items() if key in family.defaults or key not in FAMILY_KEYS}
-    width, heads, layers = (_size(values, key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
-    head_dim = _size(values, "head_dim", width // heads)
-    kv_heads = _size(values, "num_key_value_heads", heads)
-    if heads % kv_heads or head_dim % 2:
-        raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
-    if 0 < len(values.get("layer_types") or ()) < layers:
+    count = read_size(values, "num_hidden_layers")
+    if 0 < len(values.get("layer_types") or ()) < count:
         raise ValueError("layer_types has fewer entries than there are layers")
-    windows = tuple(_window(family, values, layer) for layer in range(layers))
-    rotaries = tuple(
-        None if family.names.positions else read_rotary(family, values, head_dim, bool(each)) for each in windows
-    )
-    reach = [rotary.positions for rotary in rotaries if rotary] or [_size(values, "max_position_embeddings")]
+    layers = tuple(LayerConfig(family.mixer(values, at), family.feed_forward(values, at)) for at in range(count))
+    limits = [limit for layer in layers if (limit := layer.mixer.max_positions) is not None]
     quantization = values.get("quantization_config") or {}
     first_position = values["pad_token_id"] + 1 if family.positions_follow_padding else 0
-    positions = min(reach) - first_position
+    positions = min(limits or [read_size(values, "max_position_embeddings")]) - first_position
     reranks = _architecture(stored).endswith(RERANKER)
     return ModelConfig(
         checkpoint=checkpoint,
         family=family,
-        vocab_size=_size(values, "vocab_size"),
+        vocab_size=read_size(values, "vocab_size"),
         max_positions=positions,
-        width=width,
-        mlp_width=_size(values, "intermediate_size", 4 * width),
+        width=read_size(values, "hidden_size"),
         layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        activation=ACTIVATIONS[values["hidden_act"]],
         norm_eps=float(values["rms_norm_eps"]),
-        biases=family.biases
-        | ({"qkv", "out"} if values.get("attention_bias") else set())
-        | ({"mlp"} if values.get("mlp_bias") else set()),
         tied=bool(values["tie_word_embeddings"]),
-        windows=windows,
-        rotaries=rotaries,
-        attention_scale=values.get("query_pre_attn_scalar", head_dim) ** -0.5,
-        attention_softcap=float(values.get("attn_logit_softcapping") or 0),
         logit_softcap=float(values.get("final_logit_softcapping") or 0),
         dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",
         fp8=bool(quantization),
         fp8_blocks=_fp8_blocks(quantization),
         head=read_head(checkpoint, values, reranks, positions) if family.encoder and checkpoint else None,
         first_position=first_position,
-        token_types=_size(values, "type_vocab_size") if family.encoder else 0,
+        token_types=read_size(values, "type_vocab_size") if family.encoder else 0,
     )
 
 
@@ -173,7 +158,6 @@ def _refuse_unimplemented(family: Family, values: Values) -> None:
     required = {**({} if family.encoder else REQUIRED), **family.required}
     transforms = ((quantization.get("transform_config") or {}).get("config_groups") or {}).values()
     checks = [
-        ("hidden_act", values["hidden_act"], list(ACTIVATIONS)),
         ("quantization_config", method, FP8_METHODS),
         # Rotations of activations. Those of weights have been applied to the stored ones.
         *(
@@ -182,7 +166,7 @@ def _refuse_unimplemented(family: Family, values: Values) -> None:
             for each in transform["apply"]
         ),
         *((key, values.get(key) or None, [None]) for key in REDIRECTIONS),
-        *(("layer_types", kind, ("full_attention", "sliding_attention")) for kind in values.get("layer_types") or ()),
+        *(("layer_types", kind, family.layer_types) for kind in values.get("layer_types") or ()),
         *((key, values[key], [only]) for key, only in required.items() if values.get(key) is not None),
     ]
     for check in checks:
@@ -199,16 +183,3 @@ def _fp8_blocks(quantization: Values) -> frozenset[tuple[int, ...]]:
     if any(len(each) != 2 or min(each) < 1 for each in sides):
         raise ValueError("a block of quantization_config must have two sides of 1 or more")
     return sides
-
-
-def _size(values: Values, key: str, default: int | None = None) -> int:
-    size = values[key] if default is None else values.get(key) or default
-    if not isinstance(size, int) or size < 1:
-        raise ValueError(f"{key} is {size!r}")
-    return size
-
-
-def _window(family: Family, values: Values, layer: int) -> int:
-    kinds = values.get("layer_types")
-    slides = kinds[layer] == "sliding_attention" if kinds else family.slides(values, layer)
-    return int(values.get("sliding_window") or 0) if slides else 0

@@ -1,97 +1,91 @@
-"""The one decoder. Families differ only in which of its optional parts they have."""
+"""The one decoder. Families differ in the parts that their layers have."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from inflight.kernels.batch import Batch
-from inflight.kernels.interface import Attention, CacheShape, Kernels, Norm
+from inflight.kernels.interface import Norm
 from inflight.models.config import ModelConfig
-
-Packed = Any  # a matrix in its backend's own layout
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Packed
-    attention: Attention
-    out: Packed
-    mlp_norm: Norm
-    up: Packed
-    down: Packed
-    output_norms: tuple[Norm, ...]  # of the attention's output and of the MLP's, or none
+from inflight.models.layers.cache import KVCache
+from inflight.models.layers.interface import FeedForward, Layer, Mixer
+from inflight.models.layers.linear import ForwardPass, Stream
+from inflight.models.layers.loader import Loader
+from inflight.models.layers.table import Table
+from inflight.models.stack import Stack, load_layers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
-    """What a decoder and an encoder share."""
+class Decoder(Stack):
+    """Implements `Model`."""
 
-    config: ModelConfig
-    kernels: Kernels[Any, Any, Any]
-    embedding: Packed
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer[Mixer, FeedForward], ...]
+    positions: Table | None
+    final_norm: Norm
+    head: Table
 
-    def cache_shape(self, block_size: int) -> CacheShape:
-        config = self.config
-        return CacheShape(
-            layers=config.layers,
-            heads=config.heads,
-            kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
-            block_size=block_size,
+    @classmethod
+    def load(cls, config: ModelConfig, loader: Loader) -> Self:
+        names, width = config.family.names, config.width
+        embedding = Table.load(loader, names.embedding, config.vocab_size, width)
+        if config.tied:
+            loader.weights.discard("lm_head.")
+        return cls(
+            config=config,
+            kernels=loader.kernels,
+            ranks=loader.ranks,
+            embedding=embedding,
+            positions=Table.load(loader, names.positions, config.max_positions, width) if names.positions else None,
+            layers=load_layers(config, loader),
+            final_norm=loader.norm(names.outer_norm, width),
+            head=embedding if config.tied else Table.load(loader, "lm_head", config.vocab_size, width),
         )
 
-
-@dataclass(frozen=True, kw_only=True)
-class Decoder(Model):
-    positions: Packed | None
-    final_norm: Norm
-    head: Packed
-
-    def forward(self, batch: Batch, cache: Any) -> Tensor:
-        """Compute the batch's tokens into the cache. Returns the hidden states of its output rows: [outputs, width]."""
+    def forward(self, batch: Batch, cache: KVCache) -> Tensor:
         kernels = self.kernels
-        plan, x = kernels.plan(batch, cache), self._embed(batch)
-        replay = getattr(kernels, "replay", None)
-        residual, attended = replay(self._fill_cache, x, plan) if replay else self._fill_cache(x, plan)
-        # The cache is complete, so nothing will read what becomes of the other rows.
-        residual, attended = (rows.index_select(0, batch.output_rows) for rows in (residual, attended))
-        delta = self._after_attention(self.layers[-1], residual, attended)
+        plans, x = self.cache_layout.plan(kernels, batch, cache), self._embed(batch)
+        residual, mixed = kernels.replay(self._fill_cache, x, plans) if self._replayable else self._fill_cache(x, plans)
+        # The cache is complete now, so only the rows that yield logits need to go on.
+        residual, mixed = (rows.index_select(0, batch.output_rows) for rows in (residual, mixed))
+        delta = _finish_layer(ForwardPass(kernels, self.ranks, plans), self.layers[-1], residual, mixed)
         return residual + delta
 
-    def _fill_cache(self, residual: Tensor, plan: Any) -> tuple[Tensor, Tensor]:
-        """All up to the last layer's attention. Returns the residual stream and that attention's result."""
-        kernels, delta = self.kernels, None
-        for layer in self.layers:
-            qkv = kernels.norm_linear(residual, delta, layer.attention_norm, layer.qkv)
-            kernels.write_kv(qkv, layer.attention, plan)
-            attended = kernels.attend(qkv, layer.attention, plan)
-            if layer is not self.layers[-1]:
-                delta = self._after_attention(layer, residual, attended)
-        return residual, attended
-
-    def _after_attention(self, layer: Layer, residual: Tensor, attended: Tensor) -> Tensor:
-        """Add the attention's output to `residual`, and return the MLP's."""
-        kernels = self.kernels
-        delta = kernels.linear(attended, layer.out)
-        if layer.output_norms:
-            delta = kernels.norm(delta, layer.output_norms[0])
-        delta = kernels.linear(kernels.norm_linear(residual, delta, layer.mlp_norm, layer.up), layer.down)
-        return kernels.norm(delta, layer.output_norms[1]) if layer.output_norms else delta
-
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, width] -> [rows, vocabulary], float32"""
-        logits = self.kernels.norm_linear(hidden, None, self.final_norm, self.head).float()
+        logits = self.head.logits(self.kernels, Stream(hidden, None, self.final_norm)).float()
         cap = self.config.logit_softcap
         return cap * torch.tanh(logits / cap) if cap else logits
 
+    @cached_property
+    def _replayable(self) -> bool:
+        """The sums between ranks are torch operations."""
+        return self.ranks.size == 1 and all(it.mixer.replayable and it.feed_forward.replayable for it in self.layers)
+
     def _embed(self, batch: Batch) -> Tensor:
-        embedded = self.kernels.embed(batch.token_ids, self.embedding)
+        embedded = self.embedding.embed(self.kernels, batch.token_ids)
         if self.config.family.scaled_embedding:
             embedded *= self.config.width**0.5
         if self.positions is not None:
-            embedded += self.kernels.embed(batch.positions, self.positions)
+            embedded += self.positions.embed(self.kernels, batch.positions)
         return embedded
+
+    def _fill_cache(self, residual: Tensor, plans: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """Everything up to the last layer's `mix`. Returns the residual stream, and the result of that `mix`."""
+        run, delta = ForwardPass(self.kernels, self.ranks, plans), None
+        for layer in self.layers:
+            mixed = layer.mixer.mix(run, Stream(residual, delta, layer.mixer_norm))
+            if layer is not self.layers[-1]:
+                delta = _finish_layer(run, layer, residual, mixed)
+        return residual, mixed
+
+
+def _finish_layer(run: ForwardPass, layer: Layer[Mixer, FeedForward], residual: Tensor, mixed: Tensor) -> Tensor:
+    """Add the mixer's output to `residual`, and return the feed-forward's."""
+    delta = layer.mixer.output(run, mixed)
+    if layer.output_norms:
+        delta = run.kernels.norm(delta, layer.output_norms[0])
+    delta = layer.feed_forward.forward(run, Stream(residual, delta, layer.feed_forward_norm))
+    return run.kernels.norm(delta, layer.output_norms[1]) if layer.output_norms else delta

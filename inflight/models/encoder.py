@@ -1,47 +1,76 @@
 """The one encoder: the decoder's layers, with attention that looks both ways and each norm after its sum."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from inflight.kernels.batch import Batch
-from inflight.kernels.interface import CacheShape, Norm
+from inflight.kernels.interface import Norm
 from inflight.models.checkpoints.head import Head
-from inflight.models.decoder import Model, Packed
+from inflight.models.config import ModelConfig
+from inflight.models.layers.attention import SelfAttention
+from inflight.models.layers.cache import KVCache
+from inflight.models.layers.interface import Layer
+from inflight.models.layers.linear import Cut, Dense, ForwardPass
+from inflight.models.layers.loader import Loader
+from inflight.models.layers.mlp import Mlp
+from inflight.models.layers.table import Table
+from inflight.models.stack import Stack, load_layers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder(Model):
+class Encoder(Stack):
+    layers: tuple[Layer[SelfAttention, Mlp], ...]
     head: Head
-    places: Tensor  # [positions, token types, width]: what a token's place adds to its embedding
+    places: Tensor  # [positions, token types, width]: what a token's position and type add to its embedding
     embedding_norm: Norm
-    scorer: tuple[Packed, ...]  # a reranker's two layers
+    scorer: tuple[Dense, ...]  # a reranker's two layers
 
-    def cache_shape(self, block_size: int) -> CacheShape:
-        """No later step reads a key or a value, so each layer writes over those of the one before."""
-        return replace(super().cache_shape(block_size), layers=1)
+    @classmethod
+    def load(cls, config: ModelConfig, loader: Loader) -> Self:
+        names, width = config.family.names, config.width
+        assert config.head and names.positions
+        scorer = zip(names.scorer, (width, 1), strict=True) if config.head.reranks else ()
+        positions = loader.tensor(f"{names.positions}.weight", config.first_position + config.max_positions, width)
+        types = loader.tensor("embeddings.token_type_embeddings.weight", config.token_types, width)
+        encoder = cls(
+            config=config,
+            kernels=loader.kernels,
+            ranks=loader.ranks,
+            head=config.head,
+            embedding=Table.load(loader, names.embedding, config.vocab_size, width),
+            places=(positions[config.first_position :, None].float() + types).to(loader.kernels.options.device),
+            embedding_norm=loader.norm(names.outer_norm, width),
+            layers=load_layers(config, loader),
+            scorer=tuple(
+                loader.linear([module], [Cut.all_of(outputs)], Cut.all_of(width), biased=True)
+                for module, outputs in scorer
+            ),
+        )
+        for left_from_training in ("pooler.", "cls.", "lm_head."):
+            loader.weights.discard(left_from_training)
+        return encoder
 
-    def forward(self, batch: Batch, token_types: Tensor, cache: Any) -> Tensor:
+    def forward(self, batch: Batch, token_types: Tensor, cache: KVCache) -> Tensor:
         """Each sequence's embedding, [sequences, width], or its score, [sequences, 1], in float32."""
         kernels, pooling, firsts = self.kernels, self.head.pooling, batch.query_starts[:-1]
-        plan = kernels.plan(batch, cache)
-        hidden = kernels.embed(batch.token_ids, self.embedding)
+        run = ForwardPass(kernels, self.ranks, self.cache_layout.plan(kernels, batch, cache))
+        hidden = self.embedding.embed(kernels, batch.token_ids)
         hidden += self.places.flatten(0, 1).index_select(0, batch.positions * self.config.token_types + token_types)
         hidden = kernels.norm(hidden, self.embedding_norm)
         for layer in self.layers:
-            qkv = kernels.linear(hidden, layer.qkv)
-            kernels.write_kv(qkv, layer.attention, plan)
-            attended = kernels.attend(qkv, layer.attention, plan)
+            attention, mlp = layer.mixer, layer.feed_forward
+            attended = attention.attend(run, run.linear(hidden, attention.qkv))
             if pooling == "cls" and layer is self.layers[-1]:
                 attended, hidden = (x.index_select(0, firsts) for x in (attended, hidden))
-            hidden = kernels.norm(kernels.linear(attended, layer.out).add_(hidden), layer.attention_norm)
-            delta = kernels.linear(kernels.linear(hidden, layer.up), layer.down)
-            hidden = kernels.norm(delta.add_(hidden), layer.mlp_norm)
+            hidden = kernels.norm(run.linear(attended, attention.out, addend=hidden), layer.mixer_norm)
+            summed = run.linear(run.linear(hidden, mlp.up), mlp.down, addend=hidden)
+            hidden = kernels.norm(summed, layer.feed_forward_norm)
         if self.scorer:
-            scores = kernels.linear(kernels.linear(hidden, self.scorer[0]).tanh(), self.scorer[1])
+            scores = run.linear(run.linear(hidden, self.scorer[0]).tanh(), self.scorer[1])
             # In float64, since torch's float32 sigmoid rounds a value by its place in the batch.
             return (scores.double().sigmoid() if self.head.normalizes else scores).float()
         vectors = hidden.float()

@@ -1,50 +1,38 @@
-"""Model families, as rows: how each spells its configuration and its tensors, and where it departs from Llama."""
+"""Model families, as rows: the parts of each, how it spells its config and tensors, and how it differs from Llama."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from inflight.errors import InflightError
-
-Values = Mapping[str, Any]
-
-
-def require(key: str, value: Any, implemented: Sequence[Any], file: str = "config.json") -> None:
-    """Refuse, by name, a value that would change the arithmetic in a way that we do not implement."""
-    if value not in implemented:
-        choices = " or ".join(map(str, implemented))
-        raise InflightError(f"{key} {value!r} in {file} is not implemented. Choose a model with {choices}.")
+from inflight.models.checkpoints.values import Values
+from inflight.models.layers.attention import AttentionStyle
+from inflight.models.layers.interface import FeedForwardConfig, MixerConfig
+from inflight.models.layers.mlp import MlpStyle
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorNames:
-    """Modules, without the checkpoint's prefix. Those that are listed together are joined into one matrix."""
+    """The modules outside a layer's two parts, without the checkpoint's prefix."""
 
     embedding: str = "embed_tokens"
-    positions: str | None = None  # a learned table, in place of the rotary embedding
+    positions: str | None = None  # a learned table
     layer: str = "layers.{}."
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    head_norms: tuple[str, ...] = ()  # of queries, of keys
-    out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    down: str = "mlp.down_proj"
-    output_norms: tuple[str, ...] = ()  # of the attention's output, of the MLP's
+    mixer_norm: str = "input_layernorm"
+    feed_forward_norm: str = "post_attention_layernorm"
+    output_norms: tuple[str, ...] = ()  # of the mixer's output, of the feed-forward's
     outer_norm: str = "norm"  # after a decoder's layers, and before an encoder's
     scorer: tuple[str, ...] = ()  # a reranker's two layers
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    # These two read a layer's parts, given config.json's values and the layer's index.
+    mixer: Callable[[Values, int], MixerConfig] = AttentionStyle()
+    feed_forward: Callable[[Values, int], FeedForwardConfig] = MlpStyle()
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # those that `mixer` implements
     names: TensorNames = field(default_factory=TensorNames)
     spellings: Mapping[str, str] = field(default_factory=dict)  # its keys in config.json, to Llama's
     defaults: Values = field(default_factory=dict)  # what transformers takes for a key that config.json leaves out
     required: Values = field(default_factory=dict)  # the one value of a key that we implement
-    rope_aliases: Mapping[str, str] = field(default_factory=dict)  # what it means by a rope_type
-    slides: Callable[[Values, int], bool] = lambda values, layer: False  # whether a layer has the sliding window
-    biases: frozenset[str] = frozenset()  # of qkv, out and mlp, whatever config.json says
-    gated: bool = True
     layer_norm: bool = False  # in place of RMS norm
     norm_offset: float = 0.0  # added to every norm's stored weight
     scaled_embedding: bool = False  # by the square root of the width
@@ -54,15 +42,19 @@ class Family:
     positions_follow_padding: bool = False  # the first position's row is the one after pad_token_id
 
 
+def _qwen_slides(values: Values, layer: int) -> bool:
+    return bool(values.get("use_sliding_window") and layer >= values["max_window_layers"])
+
+
 QWEN2 = Family(
+    mixer=AttentionStyle(qkv_bias=True, slides=_qwen_slides),
     defaults={"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28, "layer_types": None},
-    slides=lambda values, layer: values.get("use_sliding_window", False) and layer >= values["max_window_layers"],
-    biases=frozenset({"qkv"}),
 )
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 GEMMA = Family(
     names=TensorNames(
-        mlp_norm="pre_feedforward_layernorm", output_norms=("post_attention_layernorm", "post_feedforward_layernorm")
+        feed_forward_norm="pre_feedforward_layernorm",
+        output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
     ),
     spellings={"hidden_activation": "hidden_act"},
     defaults={
@@ -82,8 +74,9 @@ GEMMA = Family(
 )
 GEMMA3 = replace(
     GEMMA,
-    names=replace(GEMMA.names, head_norms=HEAD_NORMS),
-    slides=lambda values, layer: (layer + 1) % values["sliding_window_pattern"] != 0,
+    mixer=AttentionStyle(
+        head_norms=HEAD_NORMS, slides=lambda values, layer: (layer + 1) % values["sliding_window_pattern"] != 0
+    ),
     defaults={
         **GEMMA.defaults,
         "vocab_size": 262208,
@@ -95,24 +88,27 @@ GEMMA3 = replace(
     },
 )
 BERT = Family(
+    mixer=AttentionStyle(
+        qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+        out="attention.output.dense",
+        qkv_bias=True,
+        out_bias=True,
+        rotary=False,
+        causal=False,
+    ),
+    feed_forward=MlpStyle(up=("intermediate.dense",), down="output.dense", gated=False, biased=True),
     names=TensorNames(
         embedding="embeddings.word_embeddings",
         positions="embeddings.position_embeddings",
         outer_norm="embeddings.LayerNorm",
         layer="encoder.layer.{}.",
-        qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
-        out="attention.output.dense",
-        attention_norm="attention.output.LayerNorm",
-        up=("intermediate.dense",),
-        down="output.dense",
-        mlp_norm="output.LayerNorm",
+        mixer_norm="attention.output.LayerNorm",
+        feed_forward_norm="output.LayerNorm",
         scorer=("pooler.dense", "classifier"),
     ),
     spellings={"layer_norm_eps": "rms_norm_eps"},
     defaults={"hidden_act": "gelu", "layer_norm_eps": 1e-12, "type_vocab_size": 2, "tie_word_embeddings": True},
     required={"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
-    biases=frozenset({"qkv", "out", "mlp"}),
-    gated=False,
     layer_norm=True,
     encoder=True,
 )
@@ -127,44 +123,44 @@ ROBERTA = replace(
 FAMILIES = {
     "llama": Family(defaults={"max_position_embeddings": 2048}),
     "mistral": Family(
+        mixer=AttentionStyle(slides=lambda values, layer: True),
         defaults={"num_key_value_heads": 8, "sliding_window": 4096, "layer_types": None},
-        slides=lambda values, layer: True,
     ),
     "qwen2": QWEN2,
     "qwen3": replace(
         QWEN2,
-        names=TensorNames(head_norms=HEAD_NORMS),
+        mixer=AttentionStyle(head_norms=HEAD_NORMS, slides=_qwen_slides),
         defaults={**QWEN2.defaults, "head_dim": 128},
-        biases=frozenset(),
     ),
     "phi3": Family(
-        names=TensorNames(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",)),
+        mixer=AttentionStyle(
+            qkv=("self_attn.qkv_proj",),
+            rope_aliases={"su": "longrope", "yarn": "longrope"},
+            slides=lambda values, layer: True,
+        ),
+        feed_forward=MlpStyle(up=("mlp.gate_up_proj",)),
         defaults={"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
-        rope_aliases={"su": "longrope", "yarn": "longrope"},
-        slides=lambda values, layer: True,
     ),
     "gemma2": replace(
         GEMMA,
+        mixer=AttentionStyle(slides=lambda values, layer: layer % 2 == 0),
         defaults={
             **GEMMA.defaults,
             "final_logit_softcapping": 30.0,
             "attn_logit_softcapping": 50.0,
         },
-        slides=lambda values, layer: layer % 2 == 0,
     ),
     "gemma3": GEMMA3,
     "gemma3_text": GEMMA3,
     "gpt2": Family(
+        mixer=AttentionStyle(qkv=("attn.c_attn",), out="attn.c_proj", qkv_bias=True, out_bias=True, rotary=False),
+        feed_forward=MlpStyle(up=("mlp.c_fc",), down="mlp.c_proj", gated=False, biased=True),
         names=TensorNames(
             embedding="wte",
             positions="wpe",
             layer="h.{}.",
-            attention_norm="ln_1",
-            qkv=("attn.c_attn",),
-            out="attn.c_proj",
-            mlp_norm="ln_2",
-            up=("mlp.c_fc",),
-            down="mlp.c_proj",
+            mixer_norm="ln_1",
+            feed_forward_norm="ln_2",
             outer_norm="ln_f",
         ),
         spellings={
@@ -178,8 +174,6 @@ FAMILIES = {
         },
         defaults={"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},
         required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
-        biases=frozenset({"qkv", "out", "mlp"}),
-        gated=False,
         layer_norm=True,
         transposed=True,
     ),

@@ -129,7 +129,7 @@ def test_the_timings_that_only_a_gpu_reaches_run_to_their_end(tiny_model, tmp_pa
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, result=result, **options: result)
     monkeypatch.setattr(Subject, "gpu", True)
     monkeypatch.setattr(Interpreter, "launch", lambda *arguments, **constants: None)
-    monkeypatch.setattr(TritonKernels, "sample", host.StubModel.sample)
+    monkeypatch.setattr(TritonKernels, "sample", host.FreeKernels.sample)
     monkeypatch.setattr(TritonKernels, "embed", lambda self, ids, table: table.weight[ids * 0])
     monkeypatch.setattr(Scheduler, "_fail_not_finite", lambda *_: [])
     monkeypatch.setattr(subject, "TIMED_SECONDS", 0)

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from inflight.errors import InflightError
 from inflight.models.config import load_config
-from inflight.models.loading import decoder_loader, load_model
+from inflight.models.loading import kernels_for, load_model
 from inflight.models.settings import ModelSettings
-from tests.support import make_batch, save_tiny_model
+from tests.support import make_batch, make_cache, save_tiny_model
 
 ORIGINAL = {"original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -46,8 +46,7 @@ TOKENS = torch.randint(3, 300, (2, 30), generator=torch.Generator().manual_seed(
 def logits_in_steps(folder, tokens=TOKENS, **settings):
     """Two sequences together, in unlike chunks that cross block edges, then a token at a time."""
     model = load_model(ModelSettings(model=str(folder), **settings))
-    cache = model.kernels.allocate(model.cache_shape(16), 4)
-    tables = torch.tensor([[2, 0], [1, 3]], dtype=torch.int32)
+    cache, tables = make_cache(model, [[2, 0], [1, 3]])
     done, logits = [0, 0], [[], []]
     for counts in [(19, 3), (9, 25), (1, 1), (1, 1)]:
         spans = [(seat, done[seat], tokens[seat, done[seat] :][:count].tolist()) for seat, count in enumerate(counts)]
@@ -159,7 +158,5 @@ def test_a_gpu_widens_a_gemma_that_was_saved_in_float16(saved, tmp_path, monkeyp
     with_config(saved("gemma2")[0], tmp_path, {"dtype": "float16"})
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
-    monkeypatch.setattr("inflight.models.loading.free_memory", lambda _: 1 << 30)
-    monkeypatch.setattr("inflight.models.loading.Loader", lambda config, kernels, weights: kernels.options)
     settings = ModelSettings(model=str(tmp_path), device="cuda", backend="reference")
-    assert decoder_loader(settings, load_config(settings)).dtype == dtype
+    assert kernels_for(settings, load_config(settings)).options.dtype == dtype

@@ -86,8 +86,9 @@ def computed_profile(name: str, model: ModelConfig, gpu: GpuSpec, efficiency: fl
     bytes_per_s, flops = efficiency * gpu.bytes_per_s, efficiency * gpu.flops
     head = model.width * model.vocab_size
     layers = model.parameters - (1 if model.tied else 2) * head
-    kv_bytes = 4 * model.layers * model.kv_heads * model.head_dim
-    cache_tokens = int((0.9 * gpu.memory - 2 * model.parameters) / kv_bytes)
+    mixers, layout = [layer.mixer for layer in model.layers], model.cache_layout
+    kv_bytes = sum(4 * kept.shape.kv_heads * kept.shape.head_dim for mixer in mixers for kept in mixer.keeps)
+    cache_tokens = int((0.9 * gpu.memory - 2 * model.parameters) / (2 * layout.token_elements))
     if cache_tokens < AMPLE.block_size:
         raise InflightError(f"The weights of {name} leave no memory for a KV cache: choose a larger GPU.")
     costs = Costs(
@@ -96,9 +97,9 @@ def computed_profile(name: str, model: ModelConfig, gpu: GpuSpec, efficiency: fl
         generating=2 * head / flops,
         generation_read=kv_bytes / bytes_per_s,
         context=2 * head / flops,
-        context_pair=4 * model.layers * model.heads * model.head_dim / flops,
+        context_pair=sum(mixer.pair_flops for mixer in mixers) / flops,
     )
-    limits = replace(AMPLE, max_seq_len=model.max_positions, kv_cache_tokens=cache_tokens)
+    limits = replace(AMPLE, max_seq_len=model.max_positions, kv_cache_tokens=cache_tokens, windows=layout.windows)
     return Profile(name=name, source="computed", costs=costs, limits=limits)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inflight.host import available_memory
-from inflight.kernels.interface import Kernels, active
+from inflight.kernels.interface import AnyKernels
 
 Array = NDArray[Any]
 Action = Callable[[], None]
@@ -21,10 +21,21 @@ TORCH_TYPES = {"i4": torch.int32, "i8": torch.int64, "f4": torch.float32, "u1": 
 ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is not a multiple of this
 
 
+def arrays_in(record: Any) -> list[Any]:
+    """The arrays or tensors of a named tuple, whose fields may also be lists of them or further named tuples."""
+    return [each for field in record for each in (arrays_in(field) if isinstance(field, (tuple, list)) else (field,))]
+
+
+def _refilled(record: Any, tensors: Iterator[Tensor]) -> Any:
+    fields = [_refilled(field, tensors) if isinstance(field, (tuple, list)) else next(tensors) for field in record]
+    return fields if isinstance(record, list) else record._make(fields)
+
+
 class Device:
     """The CPU, where work is done by the time that a call returns."""
 
-    depth = 1
+    depth = 1  # steps in flight at once
+    is_gpu = False  # it has memory of its own, and reading a result means waiting for it
 
     def __init__(
         self, torch_device: torch.device, active: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -33,13 +44,17 @@ class Device:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Direct this thread's kernels here. Buffers made in a caller's inference mode would be read-only later."""
+        """Run this thread's kernels here. It leaves inference mode, whose tensors could not be written later."""
         with self._active(), torch.inference_mode(False):
             yield
 
     def upload(self, *arrays: Array) -> Sequence[Tensor]:
         """The arrays on the device, in one copy. The caller must leave them as they are."""
         return [torch.from_numpy(array) for array in arrays]
+
+    def upload_record(self, record: Any) -> Any:
+        """`upload`, for a record of arrays: see `arrays_in`. Returns the same record, of tensors."""
+        return _refilled(record, iter(self.upload(*arrays_in(record))))
 
     def download(self, tensor: Tensor) -> Tensor:
         """A tensor on the host, which may be read once a later `mark` has been waited for."""
@@ -49,6 +64,13 @@ class Device:
         """A function that waits for all the work asked for so far."""
         return lambda: None
 
+    def capture(self, work: Action) -> Action:
+        """A function that does `work` again, on the same tensors."""
+        return work
+
+    def release(self) -> None:
+        """Give back the memory of dropped tensors and graphs."""
+
     def free_memory(self) -> int:
         return available_memory()
 
@@ -57,6 +79,7 @@ class Cuda(Device):
     """An NVIDIA GPU. All work goes to one stream, so it happens in the order of the calls."""
 
     depth = 2
+    is_gpu = True
 
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device, lambda: torch.cuda.device(torch_device))
@@ -103,7 +126,6 @@ class Cuda(Device):
         return graph.replay
 
     def release(self) -> None:
-        """Give back the memory of dropped tensors and graphs."""
         gc.collect()
         self._graph_pool = None  # a pool dies with its last graph
         torch.cuda.synchronize()
@@ -115,6 +137,6 @@ class Cuda(Device):
         return torch.cuda.mem_get_info()[0]
 
 
-def open_device(kernels: Kernels[Any, Any, Any]) -> Device:
+def open_device(kernels: AnyKernels) -> Device:
     torch_device = kernels.options.device
-    return Cuda(torch_device) if torch_device.type == "cuda" else Device(torch_device, lambda: active(kernels))
+    return Cuda(torch_device) if torch_device.type == "cuda" else Device(torch_device, kernels.active)

@@ -2,21 +2,29 @@
 
 from array import array
 from dataclasses import replace
+from typing import Generic, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from inflight.engine.runners.device import Action, Cuda, Device, open_device
-from inflight.engine.runners.inputs import Entries
+from inflight.engine.runners.device import Action, Device, open_device
+from inflight.engine.runners.inputs import BatchInputs, Entries, Held
 from inflight.engine.runners.interface import Masks
 from inflight.engine.runners.selftest import verify_kernels
 from inflight.kernels.batch import Batch
 from inflight.models.encoder import Encoder
+from inflight.models.layers.cache import CacheSize
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import Limits, SchedulingSettings
 from inflight.scheduler.step import Start, Step, StepResult
 
 CPU_TOKENS, GPU_TOKENS, SEATS = 1024, 16384, 256
+
+
+class EncoderInputs(NamedTuple, Generic[Held]):
+    batch: BatchInputs[Held]
+    block_tables: Held
+    token_types: Held
 
 
 class EncoderRunner:
@@ -31,23 +39,25 @@ class EncoderRunner:
         self._sampled: tuple[Tensor, Action] | None = None
         with self.device.active():
             if self.device.torch_device.type == "cuda":
-                verify_kernels(model, limits.block_size)
+                verify_kernels(model.kernel_errors(limits.block_size))
             blocks = limits.max_num_tokens // limits.block_size + limits.max_batch_size
-            self._cache = model.kernels.allocate(model.cache_shape(limits.block_size), blocks)
-        if getattr(model.kernels, "compiles", True):
+            self._cache = model.cache_layout.allocate(
+                model.kernels, CacheSize(limits.block_size, blocks, limits.max_batch_size)
+            )
+        if model.kernels.needs_warmup:
             self._warm_up()
 
     def _size(self, scheduling: SchedulingSettings) -> Limits:
         positions = self.model.config.max_positions
         window = scheduling.max_seq_len or self.model.head.window
-        usual = GPU_TOKENS if isinstance(self.device, Cuda) else CPU_TOKENS
+        usual = GPU_TOKENS if self.device.is_gpu else CPU_TOKENS
         # A preferred batch of the longest inputs must fit a step, or it would wait out the delay for nothing.
         largest = max(scheduling.preferred_batch_size, default=1)
         defaults = Limits(
             max_num_tokens=max(usual, window * largest),
             max_batch_size=max(SEATS, largest),
             max_seq_len=positions,
-            block_size=getattr(self.model.kernels, "block_size", 16),
+            block_size=self.model.kernels.block_size,
             kv_cache_tokens=positions * SEATS,
         )
         limits = replace(scheduling, kv_cache_tokens=None).limits(defaults)
@@ -70,23 +80,25 @@ class EncoderRunner:
         block_size = self.limits.block_size
         blocks = -(-counts // block_size)
         first_blocks = blocks.cumsum(dtype=np.int32) - blocks
-        tables = first_blocks[:, None] + np.arange(-(-self.limits.max_seq_len // block_size))
-        positions = np.arange(starts[-1]) - starts[:-1].repeat(counts)
+        tables = first_blocks[:, None] + np.arange(-(-self.limits.max_seq_len // block_size), dtype=np.int32)
+        positions = np.arange(starts[-1], dtype=np.int32) - starts[:-1].repeat(counts)
         pair_starts = np.array([each.pair_start or len(each.prompt) for each in requests])
-        arrays = {
-            "token_ids": np.concatenate([each.prompt for each in requests]),
-            "positions": positions,
-            "slots": (first_blocks * block_size).repeat(counts) + positions,
-            "query_starts": starts,
-            "lengths": counts,
-            "seats": np.arange(len(counts)),
-            "block_tables": np.minimum(tables, blocks.sum() - 1),
-            "output_rows": starts[:-1],
-            "token_types": positions >= pair_starts.repeat(counts),
-        }
+        batch = BatchInputs(
+            token_ids=np.concatenate([each.prompt for each in requests]).astype(np.int32),
+            positions=positions,
+            slots=[(first_blocks * block_size).repeat(counts) + positions],
+            query_starts=starts,
+            lengths=counts,
+            seats=np.arange(len(counts), dtype=np.int32),
+            output_rows=starts[:-1],
+        )
+        token_types = (positions >= pair_starts.repeat(counts)).astype(np.int32)
         with self.device.active():
-            *fields, token_types = self.device.upload(*(each.astype(np.int32) for each in arrays.values()))
-            vectors = self.model.forward(Batch(**dict(zip(arrays, fields, strict=False))), token_types, self._cache)
+            inputs: EncoderInputs[Tensor] = self.device.upload_record(
+                EncoderInputs(batch, np.minimum(tables, int(blocks.sum()) - 1), token_types)
+            )
+            whole = Batch(**inputs.batch._asdict(), block_tables=[inputs.block_tables])
+            vectors = self.model.forward(whole, inputs.token_types, self._cache)
             self._launched = self.device.download(vectors), self.device.mark()
 
     def sample(self, step: Step, masks: Masks) -> None:

@@ -1,13 +1,17 @@
 """From a `Step` to the arrays of a forward pass. The work grows with the step's tokens, never with their positions."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from inflight.engine.runners.device import Array
+from inflight.kernels.batch import Batch
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.step import Step
+
+Held = TypeVar("Held", Array, Tensor)  # a record holds arrays on the host, and tensors once it is uploaded
 
 
 class Entries(NamedTuple):
@@ -26,27 +30,38 @@ class Entries(NamedTuple):
         return cls(seats, positions, counts, starts)
 
 
-class HostBatch(NamedTuple):
+class BatchInputs(NamedTuple, Generic[Held]):
     """The fields of a `Batch` that change with each step."""
 
-    token_ids: Array  # 0 for a generating entry's first token, which only the device knows
-    positions: Array
-    slots: Array
-    query_starts: Array
-    lengths: Array
-    seats: Array
-    output_rows: Array
+    token_ids: Held  # 0 for a generating entry's first token, which only the device knows
+    positions: Held
+    slots: list[Held]
+    query_starts: Held
+    lengths: Held
+    seats: Held
+    output_rows: Held
 
-    def padded(self, tokens: int, sequences: int) -> "HostBatch":
-        return HostBatch(
-            token_ids=_pad(self.token_ids, tokens, 0),
-            positions=_pad(self.positions, tokens, 0),
-            slots=_pad(self.slots, tokens, -1),
-            query_starts=_pad(self.query_starts, sequences + 1, len(self.token_ids)),
-            lengths=_pad(self.lengths, sequences, 0),
-            seats=_pad(self.seats, sequences, 0),
-            output_rows=_pad(self.output_rows, tokens, 0),
-        )
+
+class TableChanges(NamedTuple, Generic[Held]):
+    places: Held  # in all the block tables, laid end to end
+    blocks: Held
+
+
+def empty_batch(groups: int) -> BatchInputs[Array]:
+    none = np.zeros(0, np.int32)
+    return BatchInputs(none, none, [none] * groups, none, none, none, none)
+
+
+def padded(batch: BatchInputs[Array], tokens: int, sequences: int) -> BatchInputs[Array]:
+    return BatchInputs(
+        token_ids=_pad(batch.token_ids, tokens, 0),
+        positions=_pad(batch.positions, tokens, 0),
+        slots=[_pad(each, tokens, -1) for each in batch.slots],
+        query_starts=_pad(batch.query_starts, sequences + 1, len(batch.token_ids)),
+        lengths=_pad(batch.lengths, sequences, 0),
+        seats=_pad(batch.seats, sequences, 0),
+        output_rows=_pad(batch.output_rows, tokens, 0),
+    )
 
 
 def _pad(array: Array, size: int, filler: int) -> Array:
@@ -56,37 +71,46 @@ def _pad(array: Array, size: int, filler: int) -> Array:
 
 
 class Inputs:
-    """Each seat's context tokens and block table."""
+    """Each seat's context tokens, and its block table in each cache group. The device has a copy of the tables."""
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self._block_size = limits.block_size
         self._known: dict[int, Array] = {}
-        self._tables = np.zeros((limits.max_batch_size, -(-limits.max_seq_len // limits.block_size)), np.int32)
-        self.block_tables = torch.zeros(self._tables.shape, dtype=torch.int32, device=device)
+        shape = len(limits.windows), limits.max_batch_size, -(-limits.max_seq_len // limits.block_size)
+        self._tables = np.zeros(shape, np.int32)
+        self._device_tables = torch.zeros(shape, dtype=torch.int32, device=device)
+        self._group_tables = self._device_tables.unbind()
 
-    def update(self, step: Step) -> tuple[Array, Array]:
-        """Take in a step's changes. Returns the places in the flat `block_tables` to write, and their blocks."""
+    def update(self, step: Step) -> TableChanges[Array]:
+        """Take in a step's changes. Returns those that `write_tables` must make on the device."""
         for start in step.starts:
             self._known[start.seat] = np.array([*start.request.prompt, *start.output], np.int32)
-        width = self._tables.shape[1]
+        groups, seats, width = self._tables.shape
         changed: list[int] = []
         blocks: list[int] = []
-        for seat, first, added in step.new_blocks:
-            changed += range(seat * width + first, seat * width + first + len(added))
+        for table, first, added in step.new_blocks:
+            place = (table % groups * seats + table // groups) * width + first
+            changed += range(place, place + len(added))
             blocks += added
         places, flat = np.array(changed, np.int64), self._tables.ravel()
         flat[places] = blocks
-        return places, flat[places]
+        return TableChanges(places, flat[places])
 
-    def batch(self, step: Step, entries: Entries, output_rows: Array) -> HostBatch:
+    def write_tables(self, changes: TableChanges[Tensor]) -> None:
+        self._device_tables.view(-1).index_put_((changes.places,), changes.blocks)
+
+    def with_tables(self, batch: BatchInputs[Tensor]) -> Batch:
+        return Batch(**batch._asdict(), block_tables=self._group_tables)
+
+    def batch(self, step: Step, entries: Entries, output_rows: Array) -> BatchInputs[Array]:
         seats, first, counts, starts = entries
         positions = np.arange(starts[-1], dtype=np.int32) + (first - starts[:-1]).repeat(counts)
-        block, offset = np.divmod(positions, self._block_size)
-        slots = self._tables[seats.repeat(counts), block] * self._block_size + offset
+        owners, (block, offset) = seats.repeat(counts), np.divmod(positions, self._block_size)
+        slots = [tables[owners, block] * self._block_size + offset for tables in self._tables]
         token_ids = np.zeros(len(positions), np.int32)
         for entry, drafts in step.drafts.items():
             token_ids[starts[entry] + 1 : starts[entry + 1]] = drafts
         for entry in range(step.generating, len(seats)):
             known = self._known[step.seats[entry]][step.positions[entry] :]
             token_ids[starts[entry] : starts[entry + 1]] = known[: step.counts[entry]]
-        return HostBatch(token_ids, positions, slots, starts, first + counts, seats, output_rows)
+        return BatchInputs(token_ids, positions, slots, starts, first + counts, seats, output_rows)

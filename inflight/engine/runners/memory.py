@@ -35,7 +35,7 @@ def cpu_ceiling(limits: Limits) -> Limits:
 
 
 def fit_cache(settings: SchedulingSettings, defaults: Limits, block_bytes: int, free: int, gpu: bool) -> Limits:
-    """The limits with a cache that fits in `free` bytes."""
+    """The limits with a cache that fits in `free` bytes. `block_bytes` is for one block in each cache group."""
     wanted = settings.limits(defaults)
     if not gpu and wanted.max_batch_size > (seats := max(free // SEAT_BYTES, CPU_SEATS)):
         raise InflightError(f"There is memory for {seats} sequences at once: lower --max-batch-size.")

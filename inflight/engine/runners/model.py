@@ -1,23 +1,24 @@
 """The runner of a real model, on any device and backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from inflight.engine.runners.device import Action, Cuda, Device, open_device
+from inflight.engine.runners.device import Action, Device, open_device
 from inflight.engine.runners.graphs import Graphs, buckets_for
-from inflight.engine.runners.inputs import Entries, HostBatch, Inputs
+from inflight.engine.runners.inputs import BatchInputs, Entries, Held, Inputs, TableChanges
 from inflight.engine.runners.interface import Masks
 from inflight.engine.runners.memory import cpu_ceiling, default_limits, fit_cache
 from inflight.engine.runners.selftest import verify_kernels
 from inflight.engine.runners.warmup import warmup_steps
-from inflight.engine.sampling.sampler import Sampler, Sampling
+from inflight.engine.sampling.sampler import DrawInputs, Sampler, Sampling
 from inflight.errors import InflightError
-from inflight.kernels.batch import Batch
-from inflight.models.decoder import Decoder
+from inflight.kernels.interface import Draw
+from inflight.models.interface import Model
+from inflight.models.layers.cache import CacheSize
 from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.settings import Limits, SchedulingSettings
@@ -26,10 +27,18 @@ from inflight.scheduler.step import Step, StepResult
 CPU_WARMUP_TOKENS, CPU_WARMUP_SEATS = 24, 2  # enough to load every kernel
 
 
+class StepInputs(NamedTuple, Generic[Held]):
+    """All that a step sends to the device, which goes in one copy."""
+
+    tables: TableChanges[Held]
+    batch: BatchInputs[Held]
+    draws: DrawInputs[Held]
+
+
 class Launched(NamedTuple):
     sampling: Sampling
     hidden: Tensor
-    draws: Sequence[Tensor]
+    draws: DrawInputs[Tensor]
 
 
 class ModelRunner:
@@ -37,7 +46,7 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: ModelSettings | Decoder,
+        model: ModelSettings | Model,
         scheduling: SchedulingSettings,
         device: Device | None = None,
     ) -> None:
@@ -51,7 +60,7 @@ class ModelRunner:
             with self.device.active():
                 self.limits = self._size(scheduling)
                 # The most that the budgets may be raised to while serving.
-                self.ceiling = self.limits if isinstance(self.device, Cuda) else cpu_ceiling(self.limits)
+                self.ceiling = self.limits if self.device.is_gpu else cpu_ceiling(self.limits)
                 self._set_up(self.ceiling, buckets_for(self.limits.max_num_tokens))
         except torch.OutOfMemoryError as error:
             raise InflightError(
@@ -60,50 +69,55 @@ class ModelRunner:
             ) from error
 
     def _size(self, scheduling: SchedulingSettings) -> Limits:
-        kernels, device = self.model.kernels, self.device
-        gpu = isinstance(device, Cuda)
-        block_size = scheduling.block_size or getattr(kernels, "block_size", 16)
-        defaults = default_limits(gpu, self._free_memory(), self.model.config.max_positions, block_size)
+        model, gpu = self.model, self.device.is_gpu
+        block_size = scheduling.block_size or model.kernels.block_size
+        defaults = default_limits(gpu, self._free_memory(), model.max_positions, block_size)
+        defaults = replace(defaults, windows=model.cache_layout.windows)
         wanted = scheduling.limits(defaults)
-        if device.torch_device.type == "cuda":
-            verify_kernels(self.model, wanted.block_size)
-        free = self._free_at_peak(device, wanted) if isinstance(device, Cuda) else self._free_memory()
-        return fit_cache(
-            scheduling, defaults, kernels.block_bytes(self.model.cache_shape(wanted.block_size)), free, gpu
-        )
+        if self.device.torch_device.type == "cuda":
+            verify_kernels(model.kernel_errors(wanted.block_size))
+        free = self._free_at_peak(wanted) if gpu else self._free_memory()
+        return fit_cache(scheduling, defaults, self._block_bytes(wanted.block_size), free, gpu)
+
+    # Ranks override these three, to agree with each other.
 
     def _free_memory(self) -> int:
         return self.device.free_memory()
 
-    def _free_at_peak(self, device: Cuda, limits: Limits) -> int:
-        """Run the largest step beside the largest graph, over a cache of one block, and see what memory is left."""
-        device.release()
+    def _block_bytes(self, block_size: int) -> int:
+        return self.model.cache_layout.block_bytes(self.model.kernels, block_size)
+
+    def _draw_function(self) -> Callable[[Tensor, Draw], Tensor]:
+        return self.model.kernels.sample
+
+    def _free_at_peak(self, limits: Limits) -> int:
+        """Run the largest step beside the largest graph, over the smallest cache, and see what memory is left."""
+        self.device.release()
         self._set_up(replace(limits, kv_cache_tokens=limits.block_size), buckets_for(limits.max_num_tokens)[-1:])
         free = self._free_memory()
         self._graphs = None
         del self._cache, self._inputs, self._sampler
-        device.release()
+        self.device.release()
         return free
 
     def _set_up(self, limits: Limits, buckets: Sequence[int]) -> None:
         model, device = self.model, self.device
-        tokens, seats, vocabulary = limits.max_num_tokens, limits.max_batch_size, model.config.vocab_size
-        self._cache = model.kernels.allocate(model.cache_shape(limits.block_size), limits.blocks)
+        tokens, seats, vocabulary = limits.max_num_tokens, limits.max_batch_size, model.vocab_size
+        self._cache = model.cache_layout.allocate(model.kernels, CacheSize(limits.block_size, limits.blocks, seats))
         self._inputs = Inputs(limits, device.torch_device)
-        self._sampler = Sampler(device, model.logits, model.kernels.sample, seats, vocabulary)
-        if not isinstance(device, Cuda):
+        self._sampler = Sampler(device, model.logits, self._draw_function(), seats, vocabulary)
+        if not device.is_gpu:
             tokens, seats = min(tokens, CPU_WARMUP_TOKENS), min(seats, CPU_WARMUP_SEATS)
-        elif getattr(model.kernels, "capturable", False):
-            self._graphs = Graphs(device, self._forward, buckets, seats)
-        if getattr(model.kernels, "compiles", True):
+        elif model.kernels.capturable:
+            self._graphs = Graphs(device, self._forward, buckets, seats, len(limits.windows))
+        if model.kernels.needs_warmup:
             for step, masks in warmup_steps(tokens, seats, limits.max_seq_len, vocabulary):
                 self.launch(step)
                 self.sample(step, masks)
                 self.collect(step)
 
-    def _forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        fields = dict(zip(HostBatch._fields, inputs, strict=True))
-        return self.model.forward(Batch(**fields, block_tables=self._inputs.block_tables), self._cache)
+    def _forward(self, batch: BatchInputs[Tensor]) -> Tensor:
+        return self.model.forward(self._inputs.with_tables(batch), self._cache)
 
     def launch(self, step: Step) -> None:
         with self.device.active():
@@ -114,22 +128,22 @@ class ModelRunner:
             sampling = self._sampler.prepare(step, entries)
             batch = self._inputs.batch(step, entries, sampling.output_rows)
             batch = self._graphs.pad(batch) if self._graphs else batch
-            places, blocks, *rest = self.device.upload(*changes, *batch, *self._sampler.arrays(sampling))
-            inputs, draws = rest[: len(batch)], rest[len(batch) :]
+            inputs: StepInputs[Tensor] = self.device.upload_record(
+                StepInputs(changes, batch, self._sampler.draw_inputs(sampling))
+            )
             if step.new_blocks:
-                self._inputs.block_tables.view(-1).index_put_((places,), blocks)
+                self._inputs.write_tables(inputs.tables)
             if step.generating:
-                self._fill_last_tokens(step, inputs)
-            hidden = self._graphs.run(inputs) if self._graphs else self._forward(inputs)
-            self._launched = Launched(sampling, hidden, draws)
+                self._fill_last_tokens(step, inputs.batch)
+            hidden = self._graphs.run(inputs.batch) if self._graphs else self._forward(inputs.batch)
+            self._launched = Launched(sampling, hidden, inputs.draws)
 
-    def _fill_last_tokens(self, step: Step, inputs: Sequence[Tensor]) -> None:
-        token_ids, _, _, query_starts, _, seats, _ = inputs
-        last, seats = self._sampler.last_tokens, seats[: step.generating]
+    def _fill_last_tokens(self, step: Step, batch: BatchInputs[Tensor]) -> None:
+        last, seats = self._sampler.last_tokens, batch.seats[: step.generating]
         if step.drafts:
-            token_ids.index_put_((query_starts[: step.generating],), last.index_select(0, seats))
+            batch.token_ids.index_put_((batch.query_starts[: step.generating],), last.index_select(0, seats))
         else:
-            torch.index_select(last, 0, seats, out=token_ids[: step.generating])
+            torch.index_select(last, 0, seats, out=batch.token_ids[: step.generating])
 
     def sample(self, step: Step, masks: Masks) -> None:
         assert self._launched is not None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from inflight.engine.process.channel import Channel
 from inflight.engine.process.child import join_parent, spawn
@@ -22,19 +23,17 @@ from inflight.engine.runners.settings import RunnerSettings
 from inflight.errors import InflightError
 from inflight.host import cpu_quota
 from inflight.kernels.backends import choose_device
-from inflight.kernels.ranks import RankGroup
+from inflight.kernels.interface import Draw
 from inflight.models.config import ModelConfig, load_config
 from inflight.models.decoder import Decoder
+from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
-from inflight.models.shards import Shard, load_shard
 from inflight.scheduler.step import Step, StepResult
 
 
 class RankRunner(ModelRunner):
-    def __init__(
-        self, model: Decoder, settings: RunnerSettings, group: RankGroup, on_end: list[Callable[[], None]]
-    ) -> None:
-        self._group = group
+    def __init__(self, model: Decoder, settings: RunnerSettings, on_end: list[Callable[[], None]]) -> None:
+        self._group = model.ranks
         on_end.append(self._leave_group)  # now, since a rank may die while the graphs are captured
         super().__init__(model, settings)
 
@@ -46,7 +45,16 @@ class RankRunner(ModelRunner):
     def _free_memory(self) -> int:
         """The same on all ranks, so that they choose the same limits. On a CPU they share one memory."""
         least = min(self._group.numbers(super()._free_memory()))
-        return least if self.device.torch_device.type == "cuda" else least // self._group.size
+        return least if self.device.is_gpu else least // self._group.size
+
+    def _block_bytes(self, block_size: int) -> int:
+        """The largest of any rank, since all must hold as many blocks."""
+        return max(self._group.numbers(super()._block_bytes(block_size)))
+
+    def _draw_function(self) -> Callable[[Tensor, Draw], Tensor]:
+        """All take the first rank's choice, since GPUs that rounded differently would go on with different texts."""
+        group, sample = self._group, super()._draw_function()
+        return lambda logits, draw: group.gather(sample(logits, draw))[0]
 
 
 class Followers:
@@ -105,7 +113,7 @@ class Ranks:
 
     def __init__(self, settings: RunnerSettings, config: ModelConfig, on_lost: Callable[[str], None]) -> None:
         size = settings.tp_size
-        Shard.of(config, 0, size)  # a refusal should not wait for processes
+        config.shard(0, size)  # a refusal should not wait for processes
         # Only rank 0 schedules, and the others may be unable to import a policy given as an object.
         each_rank = [
             replace(settings, device=device, policy=RunnerSettings.policy) for device in _devices(settings, size)
@@ -119,14 +127,14 @@ class Ranks:
             before = torch.get_num_threads()
             try:
                 torch.set_num_threads(threads)
-                model, group = load_shard(each_rank[0], config, 0, size)
+                model = load_model(each_rank[0], config, 0, size)
             finally:
                 torch.set_num_threads(before)
             for connection in followers.connections:
                 if refusal := connection.receive():  # connecting would wait for a rank that never loads
                     raise InflightError(refusal)
-            group.connect(f"{folder}/ranks")
-            self._own = RankRunner(model, settings, group, followers.on_end)
+            model.ranks.connect(f"{folder}/ranks")
+            self._own = RankRunner(model, settings, followers.on_end)
         followers.on_lost = on_lost
         self.limits, self.ceiling, self.depth = self._own.limits, self._own.ceiling, self._own.depth
         self.description = f"{size} ranks from {self._own.description}"
@@ -162,14 +170,14 @@ def _follow(leader: Channel[str | None, ToRank]) -> None:
     settings, rank, threads, meeting_file = start
     torch.set_num_threads(threads)
     try:
-        model, group = load_shard(settings, load_config(settings), rank, settings.tp_size)
+        model = load_model(settings, load_config(settings), rank, settings.tp_size)
     except InflightError as error:
         leader.send(str(error))
         leader.receive()  # until rank 0 ends this process: to exit now would be reported as a death
         raise
     leader.send(None)
-    group.connect(meeting_file)
-    runner, steps = RankRunner(model, settings, group, []), {}
+    model.ranks.connect(meeting_file)
+    runner, steps = RankRunner(model, settings, []), {}
     while True:
         match leader.receive():
             case LaunchStep(step):

@@ -1,4 +1,4 @@
-"""Made-up steps that compile every kernel, and that reach the most memory that a real step can need."""
+"""Synthetic steps that compile every kernel, and that reach the most memory that a real step can need."""
 
 from collections.abc import Iterator
 

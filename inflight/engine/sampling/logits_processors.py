@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inflight.engine.runners.device import Array, Cuda, Device
+from inflight.engine.runners.device import Array, Device
 from inflight.scheduler.request import Request
 from inflight.scheduler.step import Start
 
@@ -110,7 +110,7 @@ class LogitsProcessors:
         if drafted:
             counts.view(-1).index_add_(0, drafts, torch.full_like(drafts, IN_OUTPUT, dtype=torch.int32))
         repeats = bool((self._penalties[seats, 0] != 1).any())
-        if isinstance(self._device, Cuda):
+        if self._device.is_gpu:
             logits.index_copy_(0, places, _penalised(logits.index_select(0, places), counts, penalties, repeats))
             return
         # Few tokens have occurred, and a CPU can list them without waiting for anything.

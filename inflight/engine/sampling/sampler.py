@@ -1,15 +1,16 @@
 """From hidden states to tokens, with no wait for the device until a step is collected."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from inflight.engine.runners.device import Array, Cuda, Device
-from inflight.engine.runners.inputs import Entries
+from inflight.engine.runners.device import Array, Device
+from inflight.engine.runners.inputs import Entries, Held
 from inflight.engine.runners.interface import Masks
 from inflight.engine.sampling.logits_processors import LogitsProcessors, Row
 from inflight.engine.sampling.logprobs import Scores, score
@@ -28,6 +29,17 @@ def uniform(seeds: Array, positions: Array) -> Array:
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
     drawn: Array = (bits >> 40).astype(np.float32) * 2**-24
     return drawn
+
+
+class DrawInputs(NamedTuple, Generic[Held]):
+    """What `Sampler.sample` needs on the device: each row's seat, and the fields of a `Draw`."""
+
+    seats: Held
+    temperature: Held
+    top_k: Held
+    top_p: Held
+    min_p: Held
+    uniform: Held
 
 
 @dataclass(kw_only=True)
@@ -59,7 +71,7 @@ class Sampler:
         vocabulary: int,
     ) -> None:
         self._device, self._logits, self._draw, self._vocabulary = device, logits, draw, vocabulary
-        self._prompt_rows = SLICE_ROWS if isinstance(device, Cuda) else min(SLICE_ROWS, CPU_PROMPT_ROWS)
+        self._prompt_rows = SLICE_ROWS if device.is_gpu else min(SLICE_ROWS, CPU_PROMPT_ROWS)
         self._processors = LogitsProcessors(device, seats, vocabulary)
         self._shapes = np.zeros((3, seats), np.float32)  # temperature, top_p, min_p
         self._top_k = np.zeros(seats, np.int32)
@@ -110,38 +122,41 @@ class Sampler:
                 prompts.append((entry, request.params.prompt_logprobs or 0, np.array(tokens, np.int64)))
         return prompts
 
-    def arrays(self, sampling: Sampling) -> tuple[Array, ...]:
-        """What `sample` needs on the device."""
+    def draw_inputs(self, sampling: Sampling) -> DrawInputs[Array]:
         seats = sampling.seats
         temperature, top_p, min_p = self._shapes.take(seats, axis=1)
         drawn = uniform(self._seeds[seats], sampling.positions) if temperature.any() else temperature
-        return seats, temperature, self._top_k[seats], top_p, min_p, drawn
+        return DrawInputs(seats, temperature, self._top_k[seats], top_p, min_p, drawn)
 
-    def sample(self, step: Step, sampling: Sampling, hidden: Tensor, uploaded: Sequence[Tensor], masks: Masks) -> None:
+    def sample(self, step: Step, sampling: Sampling, hidden: Tensor, draws: DrawInputs[Tensor], masks: Masks) -> None:
         sampling.masked = masks
         rows = len(sampling.seats)
         for begin in range(0, rows, SLICE_ROWS):
             part = slice(begin, min(begin + SLICE_ROWS, rows))
-            seats, *draw = uploaded if rows <= SLICE_ROWS else (each[part] for each in uploaded)
+            draw = draws if rows <= SLICE_ROWS else DrawInputs(*(each[part] for each in draws))
             tokens = self._choose(step, sampling, part, hidden[part], draw)
             sampling.tokens.append(self._device.download(tokens))
             if not step.drafts:
-                self._remember(sampling.seats[part], seats, tokens)
+                self._remember(sampling.seats[part], draw.seats, tokens)
         for entry, alternatives, prompt in sampling.prompts:
             for tokens in self._device.upload(prompt)[0].split(self._prompt_rows):
                 logits = self._logits(hidden[rows : rows + len(tokens)]).float()
                 sampling.prompt_scores.append((entry, score(self._device, logits, tokens, alternatives)))
                 rows += len(tokens)
 
-    def _choose(self, step: Step, sampling: Sampling, part: slice, hidden: Tensor, draw: Sequence[Tensor]) -> Tensor:
+    def _choose(self, step: Step, sampling: Sampling, part: slice, hidden: Tensor, draw: DrawInputs[Tensor]) -> Tensor:
         raw = logits = self._logits(hidden).float().contiguous()
         alternatives = self._alternatives[sampling.seats[part]]
         reporting = alternatives.max() >= 0
         if processed := self._processed_rows(step, sampling, part):
             logits = raw.clone() if reporting else raw
             self._processors.apply(logits, processed)
-        temperature, top_k, top_p, min_p, drawn = draw
-        tokens = self._draw(logits, Draw(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, uniform=drawn))
+        tokens = self._draw(
+            logits,
+            Draw(
+                temperature=draw.temperature, top_k=draw.top_k, top_p=draw.top_p, min_p=draw.min_p, uniform=draw.uniform
+            ),
+        )
         # Reading every logit again would cost more. NaN in a hidden state reaches them all, and an overflow is chosen.
         chosen = raw.gather(1, tokens.long().unsqueeze(1)).squeeze(1)
         sampling.checksums.append(self._device.download(chosen.add_(hidden.sum(1, dtype=torch.float32))))

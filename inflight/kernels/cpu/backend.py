@@ -1,8 +1,10 @@
 """The kernel interface on the CPU. Activations are float32 tensors, which the kernels take by address."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -31,16 +33,17 @@ from inflight.kernels.cpu.products.lookup import look_up
 from inflight.kernels.cpu.products.operands import padded
 from inflight.kernels.cpu.products.packing import PackedMatrix
 from inflight.kernels.cpu.products.panel import TEN_BITS
-from inflight.kernels.cpu.program import Bytes, Job, Recording, as_bytes, assemble, run
+from inflight.kernels.cpu.program import Bytes, Job, as_bytes, assemble, run
+from inflight.kernels.cpu.recording import Recording
 from inflight.kernels.cpu.sampling import sample_rows
-from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Linear, Norm
+from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm
 
-NO_PAGING = as_bytes(b"")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class CpuPlan(NamedTuple):
     shape: CacheShape
-    paging: Bytes
+    paging: bytes
     referred_to: object  # what must outlive the addresses in `paging`
 
 
@@ -49,27 +52,45 @@ class Replay(NamedTuple):
     program: Bytes
     given: Tensor
     results: tuple[Tensor, ...]
-    recording: Recording
+    buffers: list[Tensor]  # which must outlive the addresses in `program`
 
 
-class CpuKernels:
-    """Implements `Kernels`, with `replay`, `active` and `weight_bytes` besides."""
+def recordable(method: Method) -> Method:
+    """Marks a kernel that does all its work in jobs. Any other raises if it is called while recording."""
 
+    @wraps(method)
+    def call(self: "CpuKernels", *arguments: Any, **named: Any) -> Any:
+        if self._recording is None:
+            return method(self, *arguments, **named)
+        with self._recording.kernel_call([*arguments, *named.values()]):
+            return method(self, *arguments, **named)
+
+    return cast(Method, call)
+
+
+class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
     def __init__(self, options: KernelOptions) -> None:
         self.options, self._arithmetic = options, choose_arithmetic(options)
         self._team = Team()
-        self.active = self._team.sole_threads
         operands, weights, _, values = self._arithmetic
         self._types = [np.empty(0, np.uint8 if each is TEN_BITS else each) for each in (operands, weights, values)]
-        self.weight_bytes = 10 / 8 if weights is TEN_BITS else np.dtype(weights).itemsize
         self._arena = Arena()
         self._widest = self._scratch_rows = 0
         self._recording: Recording | None = None
         self._replay: Replay | None = None
 
+    @property
+    def weight_bytes(self) -> float:
+        weights = self._arithmetic.weights
+        return 10 / 8 if weights is TEN_BITS else int(np.dtype(weights).itemsize)
+
+    def active(self) -> AbstractContextManager[None]:
+        return self._team.sole_threads()
+
     def pack(self, linear: Linear) -> PackedMatrix:
-        self._widest, self._scratch_rows = max(self._widest, padded(linear.weight.shape[1])), 0
-        return packing.pack(linear, self._arithmetic, self._arena, self._team)
+        matrix = packing.pack(linear, self._arithmetic, self._arena, self._team)
+        self._widest, self._scratch_rows = max(self._widest, padded(matrix.job.inputs)), 0
+        return matrix
 
     def block_bytes(self, shape: CacheShape) -> int:
         return 4 * math.prod(block_shape(shape, self._arithmetic.values))
@@ -79,10 +100,10 @@ class CpuKernels:
             raise InflightError(f"The cpu backend takes heads of up to {MAX_HEAD_DIM}: use --backend reference.")
         return PanelCache(shape, blocks, self._arithmetic.values)
 
-    def plan(self, batch: Batch, cache: PanelCache) -> CpuPlan:
-        shape = cache.shape
-        cache.clear_new_blocks(batch.slots.numpy(), self._team)
-        tiles, offsets = plan_tiles(batch, cache)
+    def plan(self, batch: Batch, cache: PanelCache, group: int = 0, window: int = 0) -> CpuPlan:
+        shape, slots = cache.shape, batch.slots[group]
+        cache.clear_new_blocks(slots.numpy(), self._team)
+        tiles, offsets = plan_tiles(batch, cache, group, window)
         paging = Paging(
             cache.address,
             cache.head_stride,
@@ -92,28 +113,30 @@ class CpuKernels:
             shape.head_dim,
             shape.block_size,
             batch.positions.data_ptr(),
-            batch.slots.data_ptr(),
+            slots.data_ptr(),
             tiles.ctypes.data,
             len(tiles),
             offsets.ctypes.data,
         )
-        return CpuPlan(shape, as_bytes(encode(paging)), (batch, cache, tiles, offsets))
+        return CpuPlan(shape, encode(paging), (batch, cache, tiles, offsets))
 
     def replay(
-        self, layers: Callable[[Tensor, CpuPlan], tuple[Tensor, ...]], x: Tensor, plan: CpuPlan
+        self, layers: Callable[[Tensor, Sequence[CpuPlan]], tuple[Tensor, ...]], x: Tensor, plans: Sequence[CpuPlan]
     ) -> tuple[Tensor, ...]:
-        """`layers(x, plan)`, for a function that only calls these kernels. The results last until the next replay."""
         rows, replay = len(x), self._replay
         if replay is None or replay.layers != layers or len(replay.given) < rows:
-            self._recording = recording = Recording()
+            recording = Recording(plans)
+            given = recording.empty(2 * rows, x.shape[1])
+            self._recording = recording
             try:
-                given = recording.empty(2 * rows, x.shape[1])
-                results = layers(given, plan)
+                with recording:
+                    results = layers(given, plans)
             finally:
                 self._recording = None
-            self._replay = replay = Replay(layers, assemble(recording.jobs), given, results, recording)
+            recording.require_own(results)
+            self._replay = replay = Replay(layers, assemble(recording.jobs), given, results, recording.buffers)
         replay.given[:rows] = x
-        self._run(rows, replay.program, plan.paging)
+        self._run(rows, replay.program, b"".join(plan.paging for plan in plans))
         return tuple(result[:rows] for result in replay.results)
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
@@ -127,30 +150,35 @@ class CpuKernels:
         self._team.run(look_up, *job, *self._types[:2])
         return result
 
+    @recordable
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         result = self._empty(x, x.shape[1])
         self._do(x, Normalization(x.data_ptr(), x.shape[1], _norm_job(norm), result.data_ptr()))
         return result
 
-    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
-        return self.norm_linear(x, None, None, matrix)
+    @recordable
+    def linear(self, x: Tensor, matrix: PackedMatrix, addend: Tensor | None = None) -> Tensor:
+        return self._project(x, None, None, matrix, addend)
 
-    def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm | None, matrix: PackedMatrix) -> Tensor:
-        assert residual.shape[1] == matrix.job.inputs
-        result, added = self._empty(residual, matrix.job.outputs), 0 if delta is None else delta.data_ptr()
-        job = Projection(residual.data_ptr(), added, _norm_job(norm), matrix.job, result.data_ptr(), matrix.job)
-        self._do(residual, job)
-        return result
+    @recordable
+    def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: PackedMatrix) -> Tensor:
+        return self._project(residual, delta, norm, matrix, None)
 
+    @recordable
     def write_kv(self, qkv: Tensor, attention: Attention, plan: CpuPlan) -> None:
-        rotary = 0 if attention.rotary is None else attention.rotary.data_ptr()
+        rotary = _address(attention.rotary)
         norms = _norm_job(attention.query_norm), _norm_job(attention.key_norm)
-        self._do(qkv, Writing(qkv.data_ptr(), attention.layer, rotary, *norms), plan.paging)
+        self._do(qkv, Writing(qkv.data_ptr(), self._paging_offset(plan), attention.layer, rotary, *norms), plan.paging)
 
+    @recordable
     def attend(self, qkv: Tensor, attention: Attention, plan: CpuPlan) -> Tensor:
         result = self._empty(qkv, plan.shape.heads * plan.shape.head_dim)
         scoring = attention.scale, attention.softcap, attention.window, attention.causal
-        self._do(qkv, Attending(qkv.data_ptr(), attention.layer, *scoring, result.data_ptr()), plan.paging)
+        self._do(
+            qkv,
+            Attending(qkv.data_ptr(), self._paging_offset(plan), attention.layer, *scoring, result.data_ptr()),
+            plan.paging,
+        )
         return result
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
@@ -167,31 +195,49 @@ class CpuKernels:
         )
         return torch.from_numpy(chosen)
 
+    def _project(
+        self, x: Tensor, delta: Tensor | None, norm: Norm | None, matrix: PackedMatrix, addend: Tensor | None
+    ) -> Tensor:
+        assert x.shape[1] == matrix.job.inputs
+        result = self._empty(x, matrix.job.outputs)
+        inputs = x.data_ptr(), _address(delta), _norm_job(norm), matrix.job, _address(addend)
+        self._do(x, Projection(*inputs, result.data_ptr(), following=matrix.job))
+        return result
+
+    def _paging_offset(self, plan: CpuPlan) -> int:
+        """A replay is given the pagings of all the cache groups, and a single call only its own."""
+        return list(map(id, self._recording.plans)).index(id(plan)) * len(plan.paging) if self._recording else 0
+
     def _empty(self, like: Tensor, width: int) -> Tensor:
         rows = like.shape[0]
         return self._recording.empty(rows, width) if self._recording else like.new_empty(rows, width)
 
-    def _do(self, x: Tensor, job: Job, paging: Bytes = NO_PAGING) -> None:
+    def _do(self, x: Tensor, job: Job, paging: bytes = b"") -> None:
         assert x.is_contiguous() and x.dtype == torch.float32
         if self._recording:
             self._recording.add(job)
         elif rows := x.shape[0]:
             self._run(rows, assemble([job]), paging)
 
-    def _run(self, rows: int, program: Bytes, paging: Bytes) -> None:
+    def _run(self, rows: int, program: Bytes, pagings: bytes) -> None:
         if rows > self._scratch_rows:
             most = 2 * rows
             operands, by_row = aligned((most, self._widest), self._arithmetic.operands), aligned((2, most), np.float32)
             private = aligned((self._team.size, self._widest, COLUMNS), np.int16)
             scales, surplus = (each.ctypes.data for each in by_row)
             scratch = Scratch(operands.ctypes.data, scales, surplus, private.ctypes.data, private[0].nbytes)
-            # Last, so that a failed allocation leaves the old room in force.
-            self._scratch, self._scratch_rooms = as_bytes(encode(scratch)), (operands, by_row, private)
+            # Assigned last, so that the old buffers stay in use if an allocation fails.
+            self._scratch, self._scratch_buffers = as_bytes(encode(scratch)), (operands, by_row, private)
             self._scratch_rows = most
-        self._team.run(run, rows, program, self._scratch, paging, *self._types)
+        self._team.run(run, rows, program, self._scratch, as_bytes(pagings), *self._types)
+
+
+def _address(tensor: Tensor | None) -> int:
+    assert tensor is None or (tensor.is_contiguous() and tensor.dtype == torch.float32)
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _norm_job(norm: Norm | None) -> NormJob:
     if norm is None:
         return NormJob()
-    return NormJob(norm.weight.data_ptr(), 0 if norm.bias is None else norm.bias.data_ptr(), norm.eps)
+    return NormJob(norm.weight.data_ptr(), _address(norm.bias), norm.eps)

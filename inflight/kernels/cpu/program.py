@@ -1,17 +1,10 @@
-"""Running a list of jobs in one native call, and recording such a list.
+"""Running a list of jobs in one native call."""
 
-A step makes hundreds of small calls, and each streams enough weights to push the interpreter out of the processor's
-cache. So a model's layers are recorded once and replayed, as CUDA graphs do on a GPU.
-"""
-
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from inflight.kernels.cpu.attention.attend import attend_tiles
 from inflight.kernels.cpu.attention.cache import write_tokens
@@ -35,7 +28,7 @@ Job = Projection | Normalization | Writing | Attending
 PROJECTING, NORMALIZING, WRITING, ATTENDING = range(4)
 CODES = {Projection: PROJECTING, Normalization: NORMALIZING, Writing: WRITING, Attending: ATTENDING}
 JOB_BYTES = 256
-SERIAL_ROWS = 8  # so few are prepared sooner than a second thread would start
+SERIAL_ROWS = 8  # one thread prepares this many rows sooner than a second thread would start
 Bytes = NDArray[np.uint8]
 
 
@@ -54,12 +47,12 @@ def run(
     rows: int,
     program: Bytes,
     encoded_scratch: Bytes,
-    encoded_paging: Bytes,
+    encoded_pagings: Bytes,
     operand_type: NDArray[Any],
     stored_type: NDArray[Any],
     value_type: NDArray[Any],
 ) -> None:
-    """The last three are there for their types alone."""
+    """The last three arguments are empty arrays: their types choose the arithmetic that is compiled."""
     team, threads = start_of(mailboxes), len(mailboxes)
     scratch = decode(start_of(encoded_scratch), Scratch)
     operands, few = pointer(scratch.operands, operand_type), threads if rows > SERIAL_ROWS else 1
@@ -72,37 +65,15 @@ def run(
         elif code == NORMALIZING:
             in_parallel(team, normalize_rows, few, (rows, decode(job, Normalization)))
         else:
-            paging = decode(start_of(encoded_paging), Paging)
-            cache, counter = pointer(paging.cache, value_type), on_stack(1, np.int64)
+            counter = on_stack(1, np.int64)
             counter[0] = 0
             if code == WRITING:
-                in_parallel(team, write_tokens, few, (rows, decode(job, Writing), paging, cache))
+                writing = decode(job, Writing)
+                paging = decode(at(start_of(encoded_pagings), writing.paging), Paging)
+                in_parallel(team, write_tokens, few, (rows, writing, paging, pointer(paging.cache, value_type)))
             else:
-                in_parallel(team, attend_tiles, threads, (counter, decode(job, Attending), paging, cache))
-
-
-class Recording:
-    """Jobs in order, and the memory between them. A tensor's room is used again once nothing refers to the tensor."""
-
-    def __init__(self) -> None:
-        self.jobs: list[Job] = []
-        self.rooms: list[Tensor] = []
-        self._lent: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-    def empty(self, rows: int, width: int) -> Tensor:
-        free = [
-            index for index, room in enumerate(self.rooms) if room.shape == (rows, width) and index not in self._lent
-        ]
-        if not free:
-            free.append(len(self.rooms))
-            self.rooms.append(torch.empty(rows, width, dtype=torch.float32, device="cpu"))
-        self._lent[free[0]] = tensor = self.rooms[free[0]].detach()
-        return tensor
-
-    def add(self, job: Job) -> None:
-        if isinstance(job, Projection):
-            for index in reversed(range(len(self.jobs))):
-                if isinstance(last := self.jobs[index], Projection):
-                    self.jobs[index] = last._replace(following=job.matrix)
-                    break
-        self.jobs.append(job)
+                attending = decode(job, Attending)
+                paging = decode(at(start_of(encoded_pagings), attending.paging), Paging)
+                in_parallel(
+                    team, attend_tiles, threads, (counter, attending, paging, pointer(paging.cache, value_type))
+                )

@@ -54,6 +54,7 @@ def attention_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    WINDOWED: tl.constexpr = False,  # the blocks behind the window may hold anything, so they are not read
 ) -> None:
     """Online softmax over one KV head and one item at a time.
 
@@ -88,6 +89,8 @@ def attention_kernel(
             slot = tl.load(table + unsigned // BLOCK, columns < end, 0).to(tl.uint32) * BLOCK + unsigned % BLOCK
             place = slot.to(tl.int64)[:, None] * (KV_HEADS * DIM) + (kv_head * DIM + dims)
             written = (columns < end)[:, None] & (dims < DIM)
+            if WINDOWED:
+                written &= (columns > earliest - window)[:, None]
             key = tl.load(keys + place, written, 0.0).to(query.dtype)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             factor = scale
@@ -104,7 +107,8 @@ def attention_kernel(
             result = tl.dot(shares.to(query.dtype), value, result * kept[:, None], input_precision="ieee")
 
         result *= (1 / tl.maximum(total, 1e-30))[:, None]
-        # The minimum is `item`. Unable to tell, the compiler works the rows out again, and keeps no registers for them.
+        # The minimum is always `item`. The compiler cannot know that, so it computes the rows again here, instead of
+        # holding them in registers through the loop.
         token, head = _rows(tokens, tl.minimum(item, tl.load(count, volatile=True)), GROUP, TOKENS, ROWS)
         real = (token >= 0)[:, None] & (dims < DIM)
         offset = tl.load(fields + 5)
@@ -158,22 +162,22 @@ def attend(
     tensors: tuple[Tensor, Tensor, Tensor, Tensor],  # qkv, out, positions, block tables
     attention: Attention,
     cache: GpuCache,
-    work: Launch,
+    launch: Launch,
     split: Split,
 ) -> None:
-    (qkv, out, positions, tables), shape, tile = tensors, cache.shape, work.tile
+    (qkv, out, positions, tables), shape, tile = tensors, cache.shape, launch.tile
     gpu.launch(
         attention_kernel,
-        (shape.kv_heads, min(work.programs, 65535)),
+        (shape.kv_heads, min(launch.programs, 65535)),
         qkv,
         cache.keys[attention.layer],
         cache.values[attention.layer],
         out,
         positions,
         tables,
-        work.items,
-        work.tokens,
-        work.total,
+        launch.items,
+        launch.tokens,
+        launch.total,
         *split,
         tables.stride(0),
         attention.window or UNBOUNDED,
@@ -184,13 +188,14 @@ def attend(
         GROUP=shape.heads // shape.kv_heads,
         DIM=shape.head_dim,
         BLOCK=shape.block_size,
-        TOKENS=work.tokens.shape[1],
+        TOKENS=launch.tokens.shape[1],
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         PADDED_DIM=padded_dim(shape),
         num_warps=tile.warps,
         num_stages=tile.stages,
         maxnreg=REGISTERS,
+        **({"WINDOWED": True} if attention.window else {}),
     )
 
 

@@ -11,46 +11,45 @@ from inflight.errors import InflightError
 from inflight.kernels.batch import Batch
 from inflight.kernels.gpu.attention import attend, merge
 from inflight.kernels.gpu.cache import GpuCache, write_kv
-from inflight.kernels.gpu.device import Gpu, Interpreter, find_gpu
+from inflight.kernels.gpu.device import Gpu, find_gpu
 from inflight.kernels.gpu.fp8 import FP8, quantize_weight
 from inflight.kernels.gpu.matmul import GpuMatrix, multiply
 from inflight.kernels.gpu.plan import AttentionPlanner
 from inflight.kernels.gpu.rows import ScaledRows, activate, norm_rows
 from inflight.kernels.gpu.sampling import sample
-from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Linear, Norm
+from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm
+from inflight.kernels.quantized import dequantized
 
 
 class TritonPlan(NamedTuple):
     batch: Batch
     cache: GpuCache
+    group: int
     attention: Any  # whatever the backend's `attend` wants
 
 
-class TritonKernels:
-    block_size = 16
+class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
     capturable = True
 
     def __init__(self, options: KernelOptions, gpu: Gpu | None = None) -> None:
         self.options = options
         self.gpu = gpu or find_gpu(options.device)
-        self.compiles = not isinstance(self.gpu, Interpreter)
+        self.needs_warmup = not self.gpu.interpreted
         self._cache_dtype = FP8 if options.kv_cache_dtype == "fp8" else options.dtype
         if self.gpu.capability < 80:
             raise InflightError("The triton backend needs a GPU of compute capability 8.0: use --backend reference.")
         if self.gpu.capability < 89 and "fp8" in (options.quantization, options.kv_cache_dtype):
             raise InflightError("fp8 needs a GPU of compute capability 8.9: drop --quantization and --kv-cache-dtype.")
-        if not self.compiles:
+        if self.gpu.interpreted:
             _check_interpreter()
 
     def pack(self, linear: Linear) -> GpuMatrix:
-        device, dtype = self.options.device, self.options.dtype
+        device, dtype, weight = self.options.device, self.options.dtype, dequantized(linear.weight)
         bias = None if linear.bias is None else linear.bias.to(device, dtype, copy=True)
         # Logits keep their precision, and FP8 products need sides that are multiples of 16.
-        if self.options.quantization and not linear.vocabulary and not any(side % 16 for side in linear.weight.shape):
-            return GpuMatrix(
-                *quantize_weight(linear.weight.to(device).contiguous()), bias, linear.activation, linear.gated
-            )
-        weight = linear.weight.to(device, dtype, copy=True).contiguous()
+        if self.options.quantization and not linear.vocabulary and not any(side % 16 for side in weight.shape):
+            return GpuMatrix(*quantize_weight(weight.to(device).contiguous()), bias, linear.activation, linear.gated)
+        weight = weight.to(device, dtype, copy=True).contiguous()
         return GpuMatrix(weight, None, bias, linear.activation, linear.gated)
 
     def block_bytes(self, shape: CacheShape) -> int:
@@ -64,9 +63,9 @@ class TritonKernels:
         )
         return GpuCache(shape, keys, values)
 
-    def plan(self, batch: Batch, cache: GpuCache) -> TritonPlan:
-        planner = AttentionPlanner(self.gpu, batch, cache.shape, self.options.dtype)
-        return TritonPlan(batch, cache, planner.plan(self.options.batch_invariant))
+    def plan(self, batch: Batch, cache: GpuCache, group: int = 0, window: int = 0) -> TritonPlan:
+        planner = AttentionPlanner(self.gpu, batch, batch.block_tables[group], window, cache.shape, self.options.dtype)
+        return TritonPlan(batch, cache, group, planner.plan(self.options.batch_invariant))
 
     def embed(self, token_ids: Tensor, table: GpuMatrix) -> Tensor:
         return table.weight.index_select(0, token_ids)
@@ -74,26 +73,28 @@ class TritonKernels:
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return norm_rows(self.gpu, x, None, norm, quantize=False).values
 
-    def linear(self, x: Tensor, matrix: GpuMatrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: GpuMatrix, addend: Tensor | None = None) -> Tensor:
         rows = ScaledRows(x, None) if matrix.scales is None else norm_rows(self.gpu, x, None, None, quantize=True)
-        return self._product(rows, matrix)
+        return self._product(rows, matrix, addend)
 
     def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: GpuMatrix) -> Tensor:
         return self._product(norm_rows(self.gpu, residual, delta, norm, matrix.scales is not None), matrix)
 
-    def _product(self, rows: ScaledRows, matrix: GpuMatrix) -> Tensor:
+    def _product(self, rows: ScaledRows, matrix: GpuMatrix, addend: Tensor | None = None) -> Tensor:
         product = multiply(self.gpu, self.options, rows, matrix)
+        if addend is not None:
+            product += addend
         return activate(self.gpu, product, matrix.activation, matrix.gated) if matrix.activation else product
 
     def write_kv(self, qkv: Tensor, attention: Attention, plan: TritonPlan) -> None:
-        write_kv(self.gpu, qkv, attention, plan.batch, plan.cache)
+        write_kv(self.gpu, qkv, attention, plan.batch.positions, plan.batch.slots[plan.group], plan.cache)
 
     def attend(self, qkv: Tensor, attention: Attention, plan: TritonPlan) -> Tensor:
-        """The rows of padding are left as they come."""
-        batch, cache, (launches, split) = plan
+        """The results for padding tokens are left unwritten."""
+        batch, cache, group, (launches, split) = plan
         out = qkv.new_empty((len(qkv), cache.shape.heads * cache.shape.head_dim))
-        for work in launches:
-            attend(self.gpu, (qkv, out, batch.positions, batch.block_tables), attention, cache, work, split)
+        for launch in launches:
+            attend(self.gpu, (qkv, out, batch.positions, batch.block_tables[group]), attention, cache, launch, split)
         if not self.options.batch_invariant:
             merge(self.gpu, out, cache.shape, split)
         return out

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inflight.kernels.batch import Batch
 from inflight.kernels.gpu.device import Gpu
 from inflight.kernels.gpu.fp8 import saturate
 from inflight.kernels.interface import Attention, CacheShape
@@ -78,7 +77,7 @@ def _weights(
     return tl.where(is_query, tl.load(queries + columns, inside, 0.0), tl.load(keys + columns, inside, 0.0))
 
 
-def write_kv(gpu: Gpu, qkv: Tensor, attention: Attention, batch: Batch, cache: GpuCache) -> None:
+def write_kv(gpu: Gpu, qkv: Tensor, attention: Attention, positions: Tensor, slots: Tensor, cache: GpuCache) -> None:
     shape, query_norm, key_norm = cache.shape, attention.query_norm, attention.key_norm
     columns = triton.next_power_of_2(shape.head_dim // 2)
     rows = gpu.elements // (2 * columns)
@@ -88,8 +87,8 @@ def write_kv(gpu: Gpu, qkv: Tensor, attention: Attention, batch: Batch, cache: G
         qkv,
         cache.keys[attention.layer],
         cache.values[attention.layer],
-        batch.positions,
-        batch.slots,
+        positions,
+        slots,
         attention.rotary,
         query_norm and query_norm.weight,
         key_norm and key_norm.weight,

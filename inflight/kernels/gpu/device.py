@@ -1,7 +1,7 @@
 """The GPU that kernels are launched on."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ REGISTERS = 255  # without a stated limit, ptxas spills a little to reach a roun
 
 
 class TileShape(NamedTuple):
-    """Of attention."""
+    """The tile of the attention kernel, and how it is launched."""
 
     rows: int  # a row is one query head of one token
     columns: int  # positions read at a time
@@ -24,6 +24,7 @@ class TileShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Gpu:
+    interpreted: ClassVar[bool] = False
     capability: int  # 90 for sm_90
     processors: int
     elements: int = 2048  # that a program of an elementwise kernel takes
@@ -40,6 +41,10 @@ class Gpu:
 
 
 class Interpreter(Gpu):
+    """Triton's interpreter, which runs the kernels on the CPU."""
+
+    interpreted = True
+
     def launch(self, kernel: Any, grid: Grid, *arguments: Any, **constants: Any) -> None:
         with np.errstate(all="ignore"):  # masked lanes compute with infinities, as they do on a GPU
             super().launch(kernel, grid, *arguments, **constants)
@@ -47,7 +52,7 @@ class Interpreter(Gpu):
 
 def find_gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Interpreter(capability=90, processors=4, elements=1 << 16)  # its cost is by the program
+        return Interpreter(capability=90, processors=4, elements=1 << 16)  # it is slow for each program: use few
     if triton.knobs.runtime.interpret:
         raise InflightError("TRITON_INTERPRET is set, so the kernels would not run on the GPU: unset it.")
     properties = torch.cuda.get_device_properties(device)

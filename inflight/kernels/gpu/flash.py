@@ -38,16 +38,22 @@ class FlashKernels(TritonKernels):
             stored.zero_()
         return cache
 
-    def plan(self, batch: Batch, cache: GpuCache) -> TritonPlan:
-        tables = batch.block_tables.index_select(0, batch.seats)
+    def plan(self, batch: Batch, cache: GpuCache, group: int = 0, window: int = 0) -> TritonPlan:
+        tables = batch.block_tables[group].index_select(0, batch.seats)
+        if window:
+            # The library reads whole tiles, which may begin behind the window. So stale entries get the first live one.
+            first = (batch.lengths - batch.query_starts.diff() + 1 - window).clamp_(min=0) // cache.shape.block_size
+            tables = tables.gather(1, torch.arange(tables.shape[1], device=tables.device).maximum(first[:, None]))
         if self._version == 3:
-            return TritonPlan(batch, cache, {"page_table": tables, "cache_seqlens": batch.lengths})
+            return TritonPlan(batch, cache, group, {"page_table": tables, "cache_seqlens": batch.lengths})
         key_starts = torch.nn.functional.pad(batch.lengths, (1, 0)).cumsum(0, dtype=torch.int32)
         longest = tables.shape[1] * cache.shape.block_size
-        return TritonPlan(batch, cache, {"block_table": tables, "cu_seqlens_k": key_starts, "max_seqlen_k": longest})
+        return TritonPlan(
+            batch, cache, group, {"block_table": tables, "cu_seqlens_k": key_starts, "max_seqlen_k": longest}
+        )
 
     def attend(self, qkv: Tensor, attention: Attention, plan: TritonPlan) -> Tensor:
-        batch, cache, paging = plan
+        batch, cache, _, paging = plan
         return self._attend(
             split_heads(qkv, cache.shape)[0],
             cache.keys[attention.layer],

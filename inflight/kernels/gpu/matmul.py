@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from inflight.kernels.gpu.device import REGISTERS, Gpu, Interpreter
+from inflight.kernels.gpu.device import REGISTERS, Gpu
 from inflight.kernels.gpu.rows import ScaledRows
 from inflight.kernels.interface import Activation, KernelOptions
 
@@ -61,7 +61,7 @@ def multiply(gpu: Gpu, options: KernelOptions, x: ScaledRows, matrix: GpuMatrix)
         if x.scales is None or matrix.scales is None:
             return functional.linear(x.values, weight, bias)
         # With a scale for each row, bfloat16 is the one result type that torch gives on every GPU.
-        if dtype == torch.bfloat16 and not isinstance(gpu, Interpreter):
+        if dtype == torch.bfloat16 and not gpu.interpreted:
             return torch._scaled_mm(x.values, weight.T, x.scales, matrix.scales, bias, None, dtype, use_fast_accum=True)
     tokens, (outputs, inputs) = len(x.values), weight.shape
     out = weight.new_empty((tokens, outputs), dtype=dtype)

@@ -62,8 +62,10 @@ def usual_tiles(gpu: Gpu, shape: CacheShape, dtype: torch.dtype) -> tuple[TileSh
 
 
 class AttentionPlanner:
-    def __init__(self, gpu: Gpu, batch: Batch, shape: CacheShape, dtype: torch.dtype) -> None:
-        self.gpu, self.batch, self.shape = gpu, batch, shape
+    def __init__(
+        self, gpu: Gpu, batch: Batch, tables: Tensor, window: int, shape: CacheShape, dtype: torch.dtype
+    ) -> None:
+        self.gpu, self.batch, self.tables, self.window, self.shape = gpu, batch, tables, window, shape
         self.wide, self.narrow = gpu.tiles or usual_tiles(gpu, shape, dtype)
         self.wide_tokens = self.wide.rows // (shape.heads // shape.kv_heads)
         self.ends = batch.query_starts[1:]
@@ -101,9 +103,10 @@ class AttentionPlanner:
         seen = (batch.positions[:rows] + 1) * (short[sequence] & (row < self.ends[-1]))  # 0 for other tokens
         work = []
         shared = shared_pieces = torch.zeros_like(row)
-        longest = batch.block_tables.shape[1] * self.shape.block_size
+        longest = self.tables.shape[1] * self.shape.block_size
         if self.gpu.shares_prefixes and rows >= SHARING_TOKENS and longest > SHARED_STEP:
-            shared, shared_pieces, sharing = self._shared(seats, seen)
+            # A sequence that has outgrown the window has stale table entries, which cannot be compared or read.
+            shared, shared_pieces, sharing = self._shared(seats, seen * (seen <= self.window) if self.window else seen)
             work.append(sharing)
         # Each token gets its share of `target` pieces, by the positions that it has left to read.
         target = -(-self.gpu.processors * PROGRAMS_PER_PROCESSOR // self.shape.kv_heads)
@@ -124,7 +127,7 @@ class AttentionPlanner:
         Two sequences have the same block at some position only if they are alike up to there, so one block in
         SHARED_STEP positions is enough to compare.
         """
-        tables, block_size, row = self.batch.block_tables, self.shape.block_size, self._range(len(seats))
+        tables, block_size, row = self.tables, self.shape.block_size, self._range(len(seats))
         marks = (self._range(tables.shape[1] * block_size // SHARED_STEP) + 1) * SHARED_STEP
         blocks = torch.where(
             marks < seen[:, None], tables[seats[:, None], (marks - 1) // block_size], -1 - row[:, None]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from inflight.errors import InflightError
 from inflight.models.checkpoints.files import Checkpoint
-from inflight.models.families import Values, require
+from inflight.models.checkpoints.values import Values, require
 
 OLD_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 OWN_CONFIG = "config_sentence_transformers.json"

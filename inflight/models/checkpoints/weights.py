@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from inflight.errors import InflightError
+from inflight.kernels.quantized import Quantized
 
 PREFIX = re.compile(r"^(language_model\.|model\.|transformer\.|bert\.|roberta\.)*")
 # Buffers that old checkpoints saved, scales for activations (we find our own), and the image half of Gemma 3.
@@ -21,14 +22,14 @@ TEAR_COLUMNS = 16  # even in a sparse matrix, so many zeros lie under so many ot
 
 
 class Weights(Protocol):
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int) -> Tensor | Quantized:
         """The named tensor, which must have this shape."""
 
     def discard(self, prefix: str) -> None:
         """Do without the tensors whose names begin so, if there are any."""
 
     def finish(self) -> None:
-        """Refuse a checkpoint that holds tensors nobody took."""
+        """Refuse a checkpoint that holds tensors that were not taken."""
 
 
 class StoredWeights:
@@ -40,7 +41,7 @@ class StoredWeights:
             raise _unwritten(path, "its last tensors")
         self.untaken = {_plain(key): (path, key) for path in files for key in _open(path).keys()}  # noqa: SIM118
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int) -> Tensor | Quantized:
         tensor = self._read(name)
         if tensor.shape != shape:
             raise InflightError(
@@ -49,7 +50,7 @@ class StoredWeights:
             )
         if not tensor.is_floating_point():
             raise InflightError(f"The tensor {name} is {tensor.dtype}: choose a checkpoint with float weights.")
-        return self._unscaled(name, tensor) if tensor.dtype.itemsize == 1 else tensor
+        return self._quantized(name, tensor) if tensor.dtype.itemsize == 1 else tensor
 
     def discard(self, prefix: str) -> None:
         self.untaken = {name: place for name, place in self.untaken.items() if not name.startswith(prefix)}
@@ -76,7 +77,7 @@ class StoredWeights:
             raise _unwritten(path, f"a stretch of {key}")
         return tensor
 
-    def _unscaled(self, name: str, stored: Tensor) -> Tensor:
+    def _quantized(self, name: str, stored: Tensor) -> Quantized:
         """FP8 weights come with one scale for the tensor, for each row, or for each block."""
         scale = self._read(f"{name}_scale_inv" if f"{name}_scale_inv" in self.untaken else f"{name}_scale")
         scale = scale if scale.dim() == 2 else scale.reshape(-1, 1)
@@ -91,11 +92,8 @@ class StoredWeights:
                 f"The scales of {name} are {list(scale.shape)} of {scale.dtype}, which quantization_config does not "
                 "explain: use the config.json that was saved with these weights."
             )
-        scale = scale.float()
-        for axis, span in enumerate(fitting.pop()):
-            if scale.shape[axis] > 1:
-                scale = scale.repeat_interleave(span, dim=axis).narrow(axis, 0, stored.shape[axis])
-        return stored.float() * scale
+        height, width = fitting.pop()
+        return Quantized(stored, scale.float().repeat_interleave(height, dim=0)[:rows], width)
 
 
 class RandomWeights:

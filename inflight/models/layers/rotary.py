@@ -1,11 +1,11 @@
 """Rotary position embeddings: how fast each pair of a head's elements turns, under each published scaling."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from inflight.errors import InflightError
-from inflight.models.families import Family, Values
+from inflight.models.checkpoints.values import Values
 
 ORIGINAL = "original_max_position_embeddings"
 
@@ -17,7 +17,7 @@ class Rotary:
     amplitude: float = 1.0  # scales the cosines and sines
 
 
-def read_rotary(family: Family, values: Values, head_dim: int, sliding: bool) -> Rotary:
+def read_rotary(values: Values, head_dim: int, sliding: bool, aliases: Mapping[str, str]) -> Rotary:
     """A layer's rotary embedding, from either the old or the new spelling in config.json."""
     local = sliding and "rope_local_base_freq" in values
 
@@ -34,7 +34,7 @@ def read_rotary(family: Family, values: Values, head_dim: int, sliding: bool) ->
         raise InflightError("rope_scaling in config.json hides the rope_theta of rope_parameters: move its keys there.")
     rope[ORIGINAL] = values.get(ORIGINAL) or rope[ORIGINAL]
     kind = rope.get("rope_type") or rope.get("type", "default")
-    kind = family.rope_aliases.get(kind, kind)
+    kind = aliases.get(kind, kind)
     if kind not in SCALINGS:
         raise InflightError(
             f"rope_type {kind!r} is not implemented. Choose a model with one of: {', '.join(SCALINGS)}."

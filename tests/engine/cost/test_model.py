@@ -15,6 +15,7 @@ from inflight.engine.loop import Grammars
 from inflight.scheduler.request import Request
 from inflight.scheduler.step_time import Work
 from tests.scheduler.harness import drain, run_rows, tokens_of
+from tests.support import save_tiny_model
 
 
 def made_by(folder, *arguments):
@@ -40,6 +41,19 @@ def test_a_computed_profile_ignores_no_flag(tmp_path):
     for precision in ("--quantization", "fp8"), ("--kv-cache-dtype", "fp8"), ("--dtype", "float32"):
         with pytest.raises(InflightError, match="16-bit"):
             made_by(tmp_path, *flags, *precision)
+
+
+def test_every_kind_of_profile_carries_the_models_windows(tmp_path):
+    save_tiny_model(model := tmp_path / "model", "gemma3_text", num_hidden_layers=6, sliding_window=9, head_dim=16)
+    windows, log = (0, 9, 9, 9, 9, 9), tmp_path / "steps.jsonl"
+    loop = build_loop(LoopSettings(model=str(model), step_time=0, step_log=log))
+    loop.add(Request(id="", prompt=[1], max_tokens=20))
+    drain(loop)
+    loop.close()
+    assert loop.limits.windows == windows
+    calibration = "--calibrate", "--model", model, "--max-num-tokens", 8, "--max-batch-size", 2
+    for arguments in ("--model", model, "--card", "h100"), (log,), calibration:
+        assert made_by(tmp_path, *arguments).limits.windows == windows
 
 
 COSTS = Costs(

@@ -28,7 +28,8 @@ from inflight.kernels.gpu.backend import TritonKernels
 from inflight.kernels.gpu.device import TileShape
 from inflight.kernels.interface import KernelOptions
 from inflight.kernels.reference import ReferenceKernels
-from inflight.models.config import load_config
+from inflight.models.checkpoints.files import open_checkpoint
+from inflight.models.config import read_config
 from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
 from inflight.params import SamplingParams
@@ -115,7 +116,7 @@ def assert_like_the_reference(runner, settings, folder, load, **options):
 )
 def test_buckets_padding_and_overlap_change_no_token(tiny_model, monkeypatch, changes, counter):
     monkeypatch.setattr(graphs, "BUCKETS", (1, 2, 4, 8, 16, 32))
-    monkeypatch.setattr(ReferenceKernels, "capturable", True, raising=False)
+    monkeypatch.setattr(ReferenceKernels, "capturable", True)
     settings = SchedulingSettings(**{"kv_cache_tokens": 1024, "max_num_tokens": 64} | changes)
     runner = ModelRunner(model_of(tiny_model), settings, Lagging())
     stats = assert_like_the_reference(runner, settings, tiny_model, requests(24, 30, (1, 24), prefix=9))
@@ -153,7 +154,9 @@ def test_triton_kernels_in_frozen_graphs_give_the_references_tokens(tiny_model, 
 def remote_runner(monkeypatch, folder, **options):
     monkeypatch.setattr(graphs, "BUCKETS", (1, 16, 48))
     kernels = TritonKernels(KernelOptions(device=META, dtype=torch.bfloat16, **options), RemoteGpu(90, 132))
-    model = meta_model(replace(load_config(ModelSettings(model=folder)), mlp_width=128), kernels)
+    model = meta_model(
+        read_config(open_checkpoint(folder).read_json("config.json") | {"intermediate_size": 128}), kernels
+    )
     settings = SchedulingSettings(max_num_tokens=400, max_batch_size=33, kv_cache_tokens=1 << 14)
     return ModelRunner(model, settings, Remote()), settings
 
@@ -231,7 +234,7 @@ def test_the_hosts_work_is_small_for_each_sequence_and_does_not_grow_with_length
 
 def test_a_kernel_that_differs_from_its_reference_stops_a_start_on_a_gpu(tiny_model, monkeypatch):
     model = model_of(tiny_model)
-    verify_kernels(model, 16)
+    verify_kernels(model.kernel_errors(16))
     model.kernels.attend = lambda *arguments: ReferenceKernels.attend(model.kernels, *arguments) * 1.01
     device = Lagging()
     device.torch_device = torch.device("cuda")
@@ -250,7 +253,7 @@ def test_the_cache_is_sized_by_what_is_free_after_the_largest_step(tiny_model, m
     monkeypatch.setattr(model_runner.ModelRunner, "launch", measured)
     device.free_memory = lambda: (1 << 20) - 1024 * largest[0] - 16384 * largest[1]
     limits = ModelRunner(model, SchedulingSettings(max_num_tokens=256, max_batch_size=16), device).limits
-    assert limits.blocks == (1 << 19) * 3 // 4 // model.kernels.block_bytes(model.cache_shape(16))
+    assert limits.blocks == (1 << 19) * 3 // 4 // model.cache_layout.block_bytes(model.kernels, 16)
 
 
 def test_running_out_of_memory_at_the_start_says_what_to_lower(tiny_model):

@@ -14,12 +14,12 @@ from inflight import LLM, SamplingParams
 from inflight.errors import InflightError
 from inflight.kernels.ranks import RankGroup
 from inflight.models.config import load_config
+from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
-from inflight.models.shards import load_shard
 from tests.models.checkpoints.test_checkpoints import UP, change_tensors
 from tests.models.test_families import FAMILIES, VARIANTS
 from tests.server.support import COMPLETIONS, ENDLESS, Server, events_of
-from tests.support import MODEL, make_batch, save_tiny_model
+from tests.support import MODEL, make_batch, make_cache, save_tiny_model
 
 TOKENS = torch.randint(3, 300, (20,), generator=torch.Generator().manual_seed(0))
 
@@ -32,18 +32,17 @@ def test_shards_give_the_logits_of_transformers(tmp_path, name, size):
     model_type, config = (FAMILIES | VARIANTS)[name]
     expected = save_tiny_model(tmp_path, model_type, vocab_size=301, **config)(TOKENS[None]).logits[0].detach()
     settings = ModelSettings(model=str(tmp_path), backend="reference")
-    shards = [load_shard(settings, load_config(settings), rank, size) for rank in range(size)]
+    shards = [load_model(settings, load_config(settings), rank, size) for rank in range(size)]
 
-    def logits(shard):
-        model, group = shard
-        group.connect(str(tmp_path / "ranks"))
-        batch = make_batch([(0, 0, TOKENS.tolist())], torch.tensor([[1, 0]], dtype=torch.int32), 16)
-        return model.logits(model.forward(batch, model.kernels.allocate(model.cache_shape(16), 2)))
+    def logits(model):
+        model.ranks.connect(str(tmp_path / "ranks"))
+        cache, tables = make_cache(model, [[1, 0]])
+        return model.logits(model.forward(make_batch([(0, 0, TOKENS.tolist())], tables, 16), cache))
 
     with ThreadPoolExecutor(size) as threads:
         for each in threads.map(logits, shards):
             torch.testing.assert_close(each, expected, atol=2e-4, rtol=1e-4)
-    assert sum(model.config.heads for model, _ in shards) == 6
+    assert sum(model.config.layers[0].mixer.heads.size for model in shards) == 6
 
 
 def test_what_cannot_be_split_is_refused_by_name(tiny_model):

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from inflight.kernels.backends import choose_kernels
-from inflight.kernels.cpu.backend import NO_PAGING, CpuPlan
 from inflight.kernels.interface import Attention, CacheShape, Draw, Linear
 from inflight.kernels.reference_checks import ReferenceChecks
 from inflight.kernels.synthetic import Span
@@ -121,31 +120,31 @@ def test_a_replay_equals_the_calls_that_it_recorded(checks):
     kernels, norm = checks.kernels, checks.make_norm(64, False)
     matrices = [kernels.pack(Linear(checks.random(64, 64) / 8)) for _ in range(4)]
 
-    def layers(x, plan):
+    def layers(x, plans):
         early = delta = kernels.linear(x, matrices[0])
         for matrix in matrices:
             delta = kernels.norm(kernels.norm_linear(x, delta, norm, matrix), norm)
         return x, early, delta
 
-    plan = CpuPlan(None, NO_PAGING, None)
+    plans = ()
     for rows in 3, 40, 1:
         x = checks.random(rows, 64)
-        assert all(map(torch.equal, kernels.replay(layers, x, plan), layers(x.clone(), plan)))
+        assert all(map(torch.equal, kernels.replay(layers, x, plans), layers(x.clone(), plans)))
 
 
-@pytest.mark.parametrize("allocator", ["backend.aligned", "program.Recording.empty"])
+@pytest.mark.parametrize("allocator", ["backend.aligned", "recording.Recording.empty"])
 def test_a_replay_that_runs_out_of_memory_harms_no_later_call(monkeypatch, allocator):
-    kernels, plan = make_kernels(), CpuPlan(None, NO_PAGING, None)
+    kernels, plans = make_kernels(), ()
     x, matrix = torch.randn(40, 64), kernels.pack(Linear(torch.randn(64, 64)))
 
-    def layers(x, plan):
+    def layers(x, plans):
         return (kernels.linear(x, matrix),)
 
-    expected = kernels.replay(layers, x[:1], plan)[0].clone()
+    expected = kernels.replay(layers, x[:1], plans)[0].clone()
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(f"inflight.kernels.cpu.{allocator}", Mock(side_effect=MemoryError))
-        kernels.replay(layers, x, plan)
-    assert len(kernels._scratch_rooms[0]) >= kernels._scratch_rows
+        kernels.replay(layers, x, plans)
+    assert len(kernels._scratch_buffers[0]) >= kernels._scratch_rows
     assert torch.equal(kernels.linear(x, matrix)[:1], expected)
 
 

@@ -51,6 +51,16 @@ def test_attention_with_each_mask(changes):
     assert checks().attention(SHAPE, replace(PLAIN, **changes)) <= 1
 
 
+def test_a_prefix_is_shared_only_by_sequences_that_are_within_the_window():
+    """The others' tables all begin with one stale block, full of NaN, which looks like a common prefix."""
+    spans = [Span(900, 1), *[Span(890, 1, 512)] * 4, *[Span(520, 1, 512)] * 4, Span(0, 30)]
+    both = checks()
+    assert both.attention(SHAPE, replace(PLAIN, window=540), spans) <= 1
+    batch = SyntheticBatches(spans, 16, CPU).step(window=540)
+    shared = both.kernels.plan(batch, both.kernels.allocate(SHAPE, 1), window=540).attention[0][0]
+    assert shared.tokens[: shared.total].unique().tolist() == [-1, 5, 6, 7, 8]
+
+
 def test_heads_are_normed_before_they_are_rotated():
     both = checks(gpu=GPU_TILES)
     attention = replace(PLAIN, query_norm=both.make_norm(48, False), key_norm=both.make_norm(48, False))
@@ -148,13 +158,13 @@ def test_offsets_pass_32_bits():
     """The cache is 8 GiB of addresses, of which only two blocks are ever touched."""
     both, blocks = checks(kv_cache_dtype="fp8"), 2**32 // (16 * 64) + 9
     kernels, batch, qkv = both.kernels, SyntheticBatches([Span(0, 20)], 16, CPU).step(), both.random(20, 5 * 64).half()
-    far = replace(batch, slots=batch.slots + (blocks - 3) * 16, block_tables=batch.block_tables + blocks - 3)
+    far = replace(batch, slots=[batch.slots[0] + (blocks - 3) * 16], block_tables=[batch.block_tables[0] + blocks - 3])
     attention, results = replace(PLAIN, rotary=None), []
     for placed, size in (far, blocks), (batch, 3):
         cache = kernels.allocate(SHAPE, size)
         plan = kernels.plan(placed, cache)
         kernels.write_kv(qkv, attention, plan)
-        results += [kernels.attend(qkv, attention, plan), cache.keys[0].flatten(0, 1)[placed.slots].float()]
+        results += [kernels.attend(qkv, attention, plan), cache.keys[0].flatten(0, 1)[placed.slots[0]].float()]
     torch.testing.assert_close(results[:2], results[2:], atol=0, rtol=0)
 
 

@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from inflight import LLM, InflightError, SamplingParams
 from inflight.engine.frontend.frontend import Frontend
 from inflight.engine.settings import EngineSettings
+from inflight.kernels.quantized import Quantized
+from inflight.kernels.reference import ReferenceKernels
 from inflight.models.config import load_config
 from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
@@ -121,7 +123,7 @@ def test_gemma3_loads_without_its_image_half(tmp_path):
     ],
     ids=["tensor", "row", "block", "default block", "block_structure", "block_structure as text", "group"],
 )
-def test_fp8_weights_are_scaled_by_tensor_row_or_block(tmp_path, block, suffix, quantization):
+def test_fp8_weights_are_scaled_by_tensor_row_or_block(tmp_path, monkeypatch, block, suffix, quantization):
     oracle, stored = save_tiny_model(tmp_path), {}
     for name, weight in oracle.state_dict().items():
         if name.endswith("proj.weight"):
@@ -135,7 +137,10 @@ def test_fp8_weights_are_scaled_by_tensor_row_or_block(tmp_path, block, suffix, 
             weight.copy_(stored[name].float() * spread)
     change_tensors(tmp_path, stored)
     change_config(tmp_path, quantization_config=quantization)
+    pack, packed = ReferenceKernels.pack, []
+    monkeypatch.setattr(ReferenceKernels, "pack", lambda self, linear: packed.append(linear) or pack(self, linear))
     assert_matches(tmp_path, oracle)
+    assert sum(isinstance(each.weight, Quantized) for each in packed) == 8
     change_tensors(tmp_path, {UP + suffix: torch.ones(4, 3)})
     assert_refused(tmp_path, r"scales of layers.1.mlp.up_proj.weight are \[4, 3\]")
     change_tensors(tmp_path, {UP + suffix: None})

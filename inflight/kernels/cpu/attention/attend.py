@@ -58,14 +58,16 @@ HEAD_ROWS, SEGMENT_ROWS, LANE_ROWS = ROWS * MAX_HEAD_DIM, ROWS * SEGMENT, ROWS *
 Planned = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 
-def plan_tiles(batch: Batch, cache: PanelCache) -> Planned:
+def plan_tiles(batch: Batch, cache: PanelCache, group: int, window: int) -> Planned:
     """The `tiles` and `offsets` of a `Paging`."""
     shape = cache.shape
     planned: Planned = _plan(
-        batch.query_starts.numpy() * np.int64(shape.heads // shape.kv_heads),
+        batch.query_starts.numpy(),
         batch.lengths.numpy(),
         batch.seats.numpy(),
-        batch.block_tables.numpy(),
+        batch.block_tables[group].numpy(),
+        window,
+        shape.heads // shape.kv_heads,
         shape.block_size,
         cache.head_stride,
         cache.shelf_stride,
@@ -75,15 +77,18 @@ def plan_tiles(batch: Batch, cache: PanelCache) -> Planned:
 
 @kernel
 def _plan(
-    row_starts: NDArray[np.int64],
+    query_starts: NDArray[np.int32],
     lengths: NDArray[np.int32],
     seats: NDArray[np.int32],
     block_tables: NDArray[np.int32],
+    window: int,
+    rows_per_token: int,
     block_size: int,
     head_stride: int,
     shelf_stride: int,
 ) -> Planned:
     per_block, padding = ceil_div(block_size, LANES), VECTORS + LOOKAHEAD
+    row_starts = query_starts.astype(np.int64) * rows_per_token
     tile_count = offset_count = 0
     for sequence in range(len(lengths)):
         panels = ceil_div(lengths[sequence], block_size) * per_block
@@ -93,8 +98,11 @@ def _plan(
     tile = start = 0
     for sequence in range(len(lengths)):
         panels, end_row = ceil_div(lengths[sequence], block_size) * per_block, row_starts[sequence + 1]
+        # A segment may begin behind the window, where the table is stale. The first live block is read there instead.
+        cached = lengths[sequence] - (query_starts[sequence + 1] - query_starts[sequence])
+        first_live = (cached + 1 - window) // block_size if window else 0
         for index in range(panels + padding if panels else 0):
-            block, part = divmod(min(index, panels - 1), per_block)
+            block, part = divmod(min(max(index, first_live * per_block), panels - 1), per_block)
             panel = block_tables[seats[sequence], block] * per_block + part
             offsets[start + index] = panel_offset(panel, head_stride, shelf_stride)
         for row in range(row_starts[sequence], end_row, ROWS):

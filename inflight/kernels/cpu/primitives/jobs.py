@@ -27,12 +27,13 @@ class MatrixJob(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """result = activation(norm(x += delta) @ matrix + bias)"""
+    """result = activation(norm(x += delta) @ matrix + bias + addend)"""
 
     x: Address
     delta: Address
     norm: NormJob
     matrix: MatrixJob
+    addend: Address
     result: Address
     following: MatrixJob  # to fetch ahead
 
@@ -46,6 +47,7 @@ class Normalization(NamedTuple):
 
 class Writing(NamedTuple):
     qkv: Address
+    paging: int  # where its cache group's `Paging` begins among the step's, in bytes
     layer: int
     rotary: Address
     query_norm: NormJob
@@ -54,6 +56,7 @@ class Writing(NamedTuple):
 
 class Attending(NamedTuple):
     qkv: Address
+    paging: int  # where its cache group's `Paging` begins among the step's, in bytes
     layer: int
     scale: float
     softcap: float
@@ -73,7 +76,7 @@ class Scratch(NamedTuple):
 
 
 class Paging(NamedTuple):
-    """A step's view of the cache."""
+    """A step's view of one cache group."""
 
     cache: Address
     head_stride: int  # in bytes, like the next and the offsets

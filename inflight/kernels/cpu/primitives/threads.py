@@ -1,7 +1,7 @@
 """Running a function on several threads, hundreds of times a step.
 
 The caller posts a part of the work in each helper's mailbox, does its own, and then does any that no helper has taken.
-So a helper that is asleep, or has lost its core to the server's front, holds nobody up. OpenMP waits for every thread,
+So a helper that is asleep, or has lost its core to the frontend, holds nobody up. OpenMP waits for every thread,
 spinning: when two of them shared a core, a step took hundreds of times as long.
 """
 

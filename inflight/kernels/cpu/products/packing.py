@@ -23,6 +23,7 @@ from inflight.kernels.cpu.products.arithmetic import Arithmetic
 from inflight.kernels.cpu.products.operands import ROTATION, padded, rotate
 from inflight.kernels.cpu.products.panel import TEN_BITS
 from inflight.kernels.interface import Linear
+from inflight.kernels.quantized import dequantized
 
 CHUNK_ELEMENTS = 1 << 18  # converted at a time, so that the float32 copy stays in the processor's cache
 
@@ -37,8 +38,9 @@ class PackedMatrix:
 def pack(linear: Linear, arithmetic: Arithmetic, arena: Arena, team: Team) -> PackedMatrix:
     """Integers have a scale for each row."""
     operand_type, stored_type, limit, _ = arithmetic
+    weight = dequantized(linear.weight)
     parts = 2 if linear.gated else 1
-    outputs, inputs = len(linear.weight) // parts, linear.weight.shape[1]
+    outputs, inputs = len(weight) // parts, weight.shape[1]
     columns = COLUMNS // parts  # of each part in a panel
     width = padded(inputs)
     count, per_word = -(-outputs // columns), 4 // np.dtype(operand_type).itemsize
@@ -55,7 +57,7 @@ def pack(linear: Linear, arithmetic: Arithmetic, arena: Arena, team: Team) -> Pa
 
     def convert(chosen: slice) -> None:
         with team.sole_threads():
-            chunk = in_panels(linear.weight, chosen, width)
+            chunk = in_panels(weight, chosen, width)
             if stored_type != np.float32:
                 rotate(chunk.numpy())
                 factors[chosen, 0] = _round(chunk, limit) / ROTATION

@@ -1,0 +1,66 @@
+"""Linear layers: which part of one a rank holds, and the one place where a forward pass multiplies by them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from inflight.kernels.interface import AnyKernels, Norm
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from inflight.kernels.ranks import RankGroup
+
+
+class Cut(NamedTuple):
+    """The stretch of a dimension that one rank holds."""
+
+    start: int
+    size: int
+    whole: int
+
+    @classmethod
+    def all_of(cls, whole: int) -> Cut:
+        return cls(0, whole, whole)
+
+    @classmethod
+    def share(cls, whole: int, rank: int, ranks: int) -> Cut:
+        start = whole * rank // ranks
+        return cls(start, whole * (rank + 1) // ranks - start, whole)
+
+    def times(self, unit: int) -> Cut:
+        return Cut(self.start * unit, self.size * unit, self.whole * unit)
+
+
+class Dense(NamedTuple):
+    """A loaded linear layer."""
+
+    matrix: Any  # in its backend's own layout
+    partial: bool  # it has only this rank's inputs, so the ranks' products must be summed
+
+
+class Stream(NamedTuple):
+    """A part's input, norm(residual + delta). It is left undone, for the backend to fuse with the part's first product.
+
+    A part must add `delta` to `residual` exactly once, as `norm_linear` does.
+    """
+
+    residual: Tensor  # [tokens, width]
+    delta: Tensor | None  # like residual
+    norm: Norm
+
+
+class ForwardPass(NamedTuple):
+    """What the parts of a layer are given in a step."""
+
+    kernels: AnyKernels
+    ranks: RankGroup
+    plans: Sequence[Any]  # the backend's, for each cache group
+
+    def linear(self, x: Tensor, layer: Dense, addend: Tensor | None = None) -> Tensor:
+        product = self.kernels.linear(x, layer.matrix, addend)
+        return self.ranks.sum(product) if layer.partial else product
+
+    def norm_linear(self, x: Stream, layer: Dense) -> Tensor:
+        return self.kernels.norm_linear(*x, layer.matrix)

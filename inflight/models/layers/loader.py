@@ -1,0 +1,108 @@
+"""What a part loads itself with: each method takes tensors from the checkpoint, and hands them to the backend."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from inflight.errors import InflightError
+from inflight.kernels.interface import Activation, AnyKernels, Linear, Norm
+from inflight.kernels.quantized import Quantized, dequantized
+from inflight.kernels.ranks import RankGroup
+from inflight.models.checkpoints.weights import Weights
+from inflight.models.layers.cache import CacheLayout
+from inflight.models.layers.linear import Cut, Dense
+from inflight.models.layers.rotary import Rotary
+
+
+@dataclass(kw_only=True)
+class Loader:
+    kernels: AnyKernels
+    ranks: RankGroup
+    weights: Weights
+    cache_layout: CacheLayout
+    max_positions: int
+    norm_eps: float
+    # As in `Family`:
+    norm_offset: float
+    layer_norm: bool
+    transposed: bool
+    _rotary_tables: dict[Rotary, Tensor] = field(default_factory=dict)
+    _join_buffers: dict[tuple[object, ...], Tensor] = field(default_factory=dict)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Whole, and in a float type."""
+        return dequantized(_finite(name, self.weights.take(name, *shape)))
+
+    def linear(
+        self,
+        modules: Sequence[str],
+        outputs: Sequence[Cut],
+        inputs: Cut,
+        *,
+        biased: bool,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Dense:
+        """One matrix, from a module for each of `outputs` or from one module that holds them all.
+
+        Files are mapped into memory, so what a rank does not hold is never copied.
+        """
+        weights, biases = [], []
+        for module, cuts in zip(modules, [[cut] for cut in outputs] if len(modules) > 1 else [outputs], strict=True):
+            name, rows, first = f"{module}.weight", sum(cut.whole for cut in cuts), 0
+            if self.transposed:
+                weight: Tensor | Quantized = dequantized(self.weights.take(name, inputs.whole, rows)).T
+            else:
+                weight = self.weights.take(name, rows, inputs.whole)
+            weight = weight.narrow(1, inputs.start, inputs.size)
+            bias = self.tensor(f"{module}.bias", rows) if biased else None
+            for cut in cuts:
+                weights.append(_finite(name, weight.narrow(0, first + cut.start, cut.size)))
+                biases += [] if bias is None else [bias.narrow(0, first + cut.start, cut.size)]
+                first += cut.whole
+        bias = torch.cat(biases) if biased else None
+        if bias is not None and inputs.start:
+            bias.zero_()  # the sum over the ranks must hold it once
+        matrix = self.kernels.pack(Linear(self._joined(weights), bias, activation, gated))
+        return Dense(matrix, partial=inputs.size < inputs.whole)
+
+    def norm(self, module: str, width: int) -> Norm:
+        def vector(name: str) -> Tensor:
+            return self.tensor(f"{module}.{name}", width).to(self.kernels.options.device, torch.float32, copy=True)
+
+        return Norm(vector("weight") + self.norm_offset, self.norm_eps, vector("bias") if self.layer_norm else None)
+
+    def rotary_table(self, rotary: Rotary) -> Tensor:
+        """As `Attention.rotary`. Layers that turn alike share one."""
+        if rotary not in self._rotary_tables:
+            frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
+            angles = torch.outer(torch.arange(self.max_positions).float(), frequencies)
+            table = rotary.amplitude * torch.cat([angles.cos(), angles.sin()], dim=1)
+            self._rotary_tables[rotary] = table.to(self.kernels.options.device)
+        return self._rotary_tables[rotary]
+
+    def _joined(self, parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
+        """One under the other. They stay quantized if all are, in groups of one size."""
+        quantized = [part for part in parts if isinstance(part, Quantized)]
+        if len(quantized) == len(parts) and len({part.group_size for part in quantized}) == 1:
+            values, scales = [part.values for part in quantized], [part.scales for part in quantized]
+            return Quantized(self._stacked(values), torch.cat(scales), quantized[0].group_size)
+        return self._stacked([dequantized(part) for part in parts])
+
+    def _stacked(self, parts: list[Tensor]) -> Tensor:
+        if len(parts) == 1:
+            return parts[0].contiguous()
+        # Every layer reuses the first one's buffer. A new one each time would leave holes in the process's heap.
+        key = *(part.shape for part in parts), parts[0].dtype
+        return torch.cat(parts, out=self._join_buffers.setdefault(key, parts[0].new_empty(0)))
+
+
+def _finite(name: str, weight: Tensor | Quantized) -> Tensor | Quantized:
+    for tensor in (weight.values.half(), weight.scales) if isinstance(weight, Quantized) else (weight,):
+        # The extremes are NaN if any value is, and are found 50 times as fast as `isfinite` of every value.
+        if tensor.is_cpu and not all(map(math.isfinite, tensor.aminmax())):
+            raise InflightError(f"The tensor {name} holds NaN or infinity: download it again, or use another model.")
+    return weight
