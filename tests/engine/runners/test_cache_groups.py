@@ -1,7 +1,6 @@
 """A model with five windowed layers in six, through the real scheduler and runner."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
