@@ -77,9 +77,9 @@ class SamplingParams:
     grammar: str | None = _of_kind(str, "a string")  # in llguidance's dialect of Lark
 
     def __post_init__(self) -> None:
-        for declared in fields(self):
-            if (value := getattr(self, declared.name)) is not declared.default and declared.metadata:
-                declared.metadata["check"](declared.name, value)
+        for name, default, check in _CHECKS:
+            if (value := getattr(self, name)) is not default:
+                check(name, value)
         # Plain copies, which the engine's process can be sent and the caller cannot change.
         object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
         object.__setattr__(self, "stop_token_ids", tuple(() if self.stop_token_ids is None else self.stop_token_ids))
@@ -98,3 +98,6 @@ class SamplingParams:
         """With a model's `defaults` in the fields that were left out."""
         unset = [name for name in defaults if follows_model(getattr(self, name))]
         return replace(self, **{name: defaults[name] for name in unset}) if unset else self
+
+
+_CHECKS = [(each.name, each.default, each.metadata["check"]) for each in fields(SamplingParams) if each.metadata]
