@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from inflight.engine.runners.interface import Masks, Runner
-from inflight.errors import RequestError
+from inflight.errors import InflightError
 from inflight.scheduler.request import FinishReason, Request, Update
 from inflight.scheduler.scheduler import Scheduler
 from inflight.scheduler.settings import Chunking, Limits, SchedulingSettings
@@ -16,7 +16,7 @@ from inflight.scheduler.step import Step
 logger = logging.getLogger(__name__)
 GRAMMAR_POLL_SECONDS = 0.001
 # A sequence's id, and: it must sit steps out; it must, and has no mask for this one; its mask has come; it has failed.
-GrammarEvent = tuple[str, Literal["held", "late", "ready"] | RequestError]
+GrammarEvent = tuple[str, Literal["held", "late", "ready"] | InflightError]
 
 
 class Grammars(Protocol):
@@ -146,7 +146,7 @@ class Loop:
         for id, event in self._grammars.events() if self._grammars else ():
             if event == "ready":
                 self._scheduler.release(id, self._now())
-            elif not isinstance(event, RequestError):
+            elif not isinstance(event, InflightError):
                 self._scheduler.hold(id, self._now(), late=event == "late")
             elif update := self._scheduler.end(id, "error", self._now(), event):
                 updates.append(update)

@@ -74,8 +74,12 @@ def test_a_requests_own_fault_after_a_failed_step_is_still_its_own(llm, monkeypa
     with monkeypatch.context() as patch, pytest.raises(EngineError):
         patch.setattr(llm.loop.runner, "launch", Mock(side_effect=MemoryError))
         llm.generate("Hi", GREEDY)
-    with pytest.raises(RequestError):
-        llm.generate("Hi", SamplingParams(regex="("))
+    requests_own = RequestError("It no longer fits.")
+    monkeypatch.setattr(
+        llm._grammars, "events", lambda: [(id, requests_own) for id in llm.loop._scheduler._roster.sequences]
+    )
+    with pytest.raises(RequestError, match="no longer fits"):
+        llm.generate("Hi", GREEDY)
 
 
 def test_a_stop_string_ends_the_sequence(llm):

@@ -70,7 +70,11 @@ def _serve(engine: Channel[FromForkServer, ToForkServer]) -> None:
         match engine.receive():
             case StartChild(number):
                 with socket.socket(fileno=engine.attached.popleft()) as end:
-                    if pid := os.fork():
+                    try:
+                        pid = os.fork()
+                    except OSError:  # the engine sees the socket close
+                        continue
+                    if pid:
                         pids[number] = pid
                         continue
                     try:
@@ -79,6 +83,9 @@ def _serve(engine: Channel[FromForkServer, ToForkServer]) -> None:
                         matcher.serve(Channel(end), tokenizer)
                     finally:
                         os._exit(1)
+            case EndChild(number, report_signal) if number not in pids:
+                if report_signal:
+                    engine.send(None)
             case EndChild(number, report_signal):
                 os.kill(pids[number], signal.SIGKILL)
                 _, status = os.waitpid(pids.pop(number), 0)

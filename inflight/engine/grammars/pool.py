@@ -4,6 +4,7 @@ Masks are computed during a step's forward pass, and are nearly always in time, 
 Once a grammar has kept a step waiting, its sequences are held out of each step until their masks have come.
 """
 
+import math
 import select
 import signal
 import time
@@ -18,7 +19,7 @@ from inflight.engine.grammars.messages import Advance, Allowance, Compile, NextM
 from inflight.engine.loop import GrammarEvent
 from inflight.engine.process.channel import Channel
 from inflight.engine.runners.interface import Masks
-from inflight.errors import RequestError
+from inflight.errors import EngineError, InflightError, RequestError
 from inflight.host import available_memory
 from inflight.scheduler.request import Request, Update
 from inflight.scheduler.step import Step
@@ -29,7 +30,8 @@ COMPILING_AT_ONCE = {QUICK: 2, THOROUGH: 1}
 SLOW_SECONDS, LATE_SECONDS = 0.01, 0.1  # a step's wait that marks a grammar as slow, and the longest that it waits
 SLOW_ROUNDS = 64  # for which the mark lasts
 MAX_PROCESSES, MAX_IDLE = 512, 16
-PROCESS_BYTES = 2 << 20  # that a fork costs before it allocates anything
+PROCESS_BYTES = 1 << 20  # that a fork costs before it allocates anything
+NO_PROCESS = "The grammar's process was killed or could not start, perhaps for want of memory. Try again."
 
 
 @dataclass(eq=False)
@@ -78,7 +80,10 @@ class GrammarPool:
     def add(self, request: Request) -> None:
         if request.grammar is None:
             return
-        if (key := (request.cache_salt, request.grammar)) not in self._grammars:
+        key = request.cache_salt, request.grammar
+        if (kept := self._grammars.get(key)) and kept in self._idle and _has_died(kept):
+            self._drop(kept)
+        if key not in self._grammars:
             self._grammars[key] = Grammar(key)
             self._unstarted[QUICK][self._grammars[key]] = None
         grammar = self._grammar_of[request.id] = self._grammars[key]
@@ -169,25 +174,25 @@ class GrammarPool:
                     server = self.start()
                     grammar.number, end = server.start_child()
                 except (RequestError, OSError) as error:
-                    self._fail(grammar, str(error))
+                    self._fail(grammar, error if isinstance(error, RequestError) else EngineError(NO_PROCESS))
                     continue
                 grammar.server, grammar.channel = server, Channel(end)
                 self._alive.add(grammar)
                 self._send(grammar, Compile(grammar.key[1], allowance, self._budget))
 
     def _has_room(self, allowance: Allowance) -> bool:
-        """Half of the memory stays free for those that are running to grow into."""
+        """Half of the memory stays free for those that are running to grow into. A large one keeps no others out."""
         compiling = sum(each.first_mask is None and each.allowance == allowance for each in self._busy.values())
         if compiling >= COMPILING_AT_ONCE[allowance]:
             return False
-        while len(self._alive) >= MAX_PROCESSES or self._memory() > self._budget // 2:
+        while len(self._alive) >= MAX_PROCESSES or self._memory(self._budget // 8) > self._budget // 2:
             if not self._idle:
                 return False
             self._drop(next(iter(self._idle)))
         return True
 
-    def _memory(self) -> int:
-        return sum(each.memory + PROCESS_BYTES for each in self._alive)
+    def _memory(self, most_of_each: float = math.inf) -> float:
+        return sum(min(each.memory, most_of_each) + PROCESS_BYTES for each in self._alive)
 
     def _send_next(self, grammar: Grammar) -> None:
         """Send it the new tokens. If it has lost its last sequence, keep it for later requests, or drop it."""
@@ -235,7 +240,7 @@ class GrammarPool:
         masks = reply.masks
         if grammar.first_mask is None:
             if isinstance(first := masks[""], str):
-                self._fail(grammar, f"The schema or grammar does not compile: {first}")
+                self._fail(grammar, _refusal(f"The schema or grammar does not compile: {first}"))
                 return
             grammar.first_mask, masks = first, dict.fromkeys(grammar.sequences, first)
         for id in masks.keys() & grammar.sequences:
@@ -252,7 +257,8 @@ class GrammarPool:
         self._send_next(grammar)
         while grown and self._memory() > self._budget:
             largest = next(iter(self._idle), None) or max(self._alive, key=lambda each: each.memory)
-            self._fail(largest, f"The grammars in use pass {self._budget >> 20} MiB, and this one is the largest.")
+            message = f"The grammars in use pass {self._budget >> 20} MiB, and this one is the largest."
+            self._fail(largest, _refusal(message))
 
     def _died(self, grammar: Grammar) -> None:
         cause, compiled = self._end_process(grammar, report_signal=True), grammar.first_mask is not None
@@ -265,13 +271,13 @@ class GrammarPool:
             signal.SIGPROF: f"takes over {seconds:g} s to " + ("find the next tokens" if compiled else "compile"),
             signal.SIGABRT: f"needs over {size >> 20} MiB",  # Rust aborts when it cannot allocate
             signal.SIGSEGV: "is nested too deeply",
-            signal.SIGKILL: "lost its process, perhaps for want of memory",
         }
-        self._fail(grammar, f"The schema or grammar {reasons.get(cause, 'crashed llguidance')}: simplify it.")
+        refusal = _refusal(f"The schema or grammar {reasons.get(cause, 'crashed llguidance')}: simplify it.")
+        self._fail(grammar, EngineError(NO_PROCESS) if cause in (None, signal.SIGKILL) else refusal)
 
-    def _fail(self, grammar: Grammar, message: str) -> None:
+    def _fail(self, grammar: Grammar, error: InflightError) -> None:
         for id in list(grammar.sequences):
-            self._events.append((id, _refusal(message)))
+            self._events.append((id, error))
             self._forget(id)
         self._drop(grammar)
 
@@ -290,6 +296,13 @@ class GrammarPool:
         grammar.channel = None
         self._idle.pop(grammar, None)
         return grammar.server.end_child(grammar.number, report_signal)
+
+
+def _has_died(grammar: Grammar) -> bool:
+    assert grammar.channel
+    hang_up = select.poll()
+    hang_up.register(grammar.channel.socket, select.POLLHUP)
+    return bool(hang_up.poll(0))
 
 
 def _refusal(message: str) -> RequestError:

@@ -1,5 +1,6 @@
 """A JSON schema as llguidance can enforce it: without keywords that rule nothing out, or numbers that it rounds."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,8 @@ from typing import Any
 FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_HOLD_NUMBERS = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_NOTES = ("default", "examples", "example")
+_SIDE_OF_BOUND = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 EXACT_INTEGERS = 2**53  # llguidance reads each number as a float64, which rounds integers from here on
 
 
@@ -20,16 +22,21 @@ def enforceable(schema: Any) -> Any:
 
 
 def _cleared(keyword: str, value: Any) -> Any:
-    if keyword in _HOLD_NUMBERS:
-        _check_numbers(keyword, value)
     if keyword in _NAME_SCHEMAS and isinstance(value, Mapping):
         return {name: enforceable(each) for name, each in value.items()}
-    return enforceable(value) if keyword in _HOLD_SCHEMAS else value
+    if keyword in _HOLD_SCHEMAS:
+        return enforceable(value)
+    side = _SIDE_OF_BOUND.get(keyword, 0)
+    if isinstance(value, int | float) and EXACT_INTEGERS <= side * value <= 2**64:
+        # The bound of a 64-bit type. The next float inwards is exact, and admits only what the bound does.
+        return side * int(math.nextafter(min(side * value, 2**63), 0))
+    if keyword not in _NOTES:  # a $ref may point under any keyword
+        _check_numbers(keyword, value)
+    return value
 
 
 def _check_numbers(keyword: str, value: Any) -> None:
-    large = isinstance(value, int | float) and abs(value) >= EXACT_INTEGERS
-    if large and (keyword not in ("minimum", "maximum") or abs(value) >= 2**63 or float(value) != value):
+    if isinstance(value, int | float) and abs(value) >= EXACT_INTEGERS:
         raise ValueError(f"its {keyword} has {value!r:.40}, and numbers must be below 2^53. Use a string for an id")
     for each in value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ():
         _check_numbers(keyword, each)

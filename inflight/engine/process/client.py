@@ -1,6 +1,7 @@
 """The frontend's handle on the engine's process."""
 
 import asyncio
+import contextlib
 import pickle
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from inflight.engine.process.messages import Command, FromEngine, Question, Repo
 from inflight.errors import EngineError, InflightError
 
 EXIT_SECONDS = 3
+OVERDUE_SECONDS = 1.5  # a heartbeat has been missed
 QUIET_SECONDS = 0.25  # a process that has sent something within this time is not suspended
 OnReport = Callable[[Report], None]
 
@@ -64,9 +66,13 @@ class EngineProcess(asyncio.Protocol):
     def check_health(self) -> None:
         if self.failure:
             raise EngineError(str(self.failure))
-        silent = time.monotonic() - self._last_heard > QUIET_SECONDS
-        if silent and psutil.Process(self.child.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-            raise EngineError("The engine's process is suspended.")
+        if (silence := time.monotonic() - self._last_heard) < QUIET_SECONDS:
+            return
+        with contextlib.suppress(psutil.NoSuchProcess):
+            engine = psutil.Process(self.child.pid)
+            ranks = engine.children() if silence > OVERDUE_SECONDS else []  # listing them takes milliseconds
+            if any(each.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) for each in (engine, *ranks)):
+                raise EngineError("The engine's process is suspended.")
 
     def _watch(self) -> None:
         """Runs every second. It counts its runs, since the clock would also count a suspension of the whole server."""

@@ -22,6 +22,8 @@ def read_sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     file = "generation_config.json" if (checkpoint.folder / "generation_config.json").exists() else "config.json"
     given = {key: value for key, value in checkpoint.read_json(file).items() if value is not None}
     for key, value in given.items():
+        if (key, value) == ("min_length", 1):  # it counts the prompt
+            continue
         if (key in OFF_AT_ONE and value != 1) or (key in OFF_WHEN_EMPTY and value):
             raise InflightError(
                 f"{key} in the {file} of {checkpoint.name} is not implemented: serve a copy that leaves it out."

@@ -10,6 +10,8 @@ import pytest
 
 from inflight import LLM, RequestError, SamplingParams
 from inflight.engine.grammars import pool
+from inflight.errors import EngineError
+from tests.server.support import wait_for
 from tests.support import chain_of_references
 
 NUMBERS = [0, 1, -7, 0.1, 2.5, 1e-7, 99, 10**9, 10**15 + 1, 2**53 - 1, 1 - 2**53] * 4
@@ -104,6 +106,25 @@ def test_a_grammar_that_crashes_or_never_compiles_fails_alone(llm, monkeypatch, 
     llm._grammars.close()
 
 
+@pytest.mark.parametrize("bound", [{"maximum": 2**63 - 1}, {"exclusiveMaximum": 10**18}, {"maximum": 2**64 - 1}])
+def test_the_bounds_of_64_bit_types_are_kept(llm, bound):
+    schema = {"type": "integer", "minimum": 0, **bound}
+    nines = {llm.front.tokenizer.encode("9")[0]: 100, 2: -100}
+    jsonschema.validate(int(llm.generate("Hi", SamplingParams(json_schema=schema, logit_bias=nines))[0].text), schema)
+
+
+def test_a_large_integer_is_refused_wherever_a_reference_finds_it(llm):
+    schema = {"$ref": "#/components/schemas/Id", "components": {"schemas": {"Id": {"enum": [1234567890123456789]}}}}
+    with pytest.raises(RequestError, match="2\\^53"):
+        llm.generate("Hi", SamplingParams(json_schema=schema))
+
+
+@pytest.mark.parametrize("schema", [{"const": "word " * 40_000}, {"enum": [f"v{at:07}" for at in range(18_000)]}])
+def test_the_engines_own_process_does_no_work_for_a_large_grammar(llm, monkeypatch, schema):
+    monkeypatch.setattr("llguidance.LLMatcher", None)
+    assert len(llm.generate("Hi", SamplingParams(json_schema=schema, n=4, max_tokens=3))) == 4
+
+
 def test_steps_go_on_while_a_mask_is_late_and_the_answer_is_the_same(llm):
     llm._grammars.close()
     params = SamplingParams(regex="[a-z ]{60}", seed=1, frequency_penalty=1)
@@ -125,8 +146,13 @@ def test_a_process_that_dies_fails_only_its_grammar_and_a_lost_fork_server_is_re
     next(doomed)
     (process,) = grammar_processes(llm)
     process.send_signal(signal.SIGKILL)
-    with pytest.raises(RequestError, match="lost its process"):
+    with pytest.raises(EngineError, match="killed"):
         list(doomed)
+    for _ in range(2):  # the second time, the process that was kept for it has been killed
+        assert llm.generate("Hi", SamplingParams(regex="no"))[0].text == "no"
+        for process in grammar_processes(llm):
+            process.kill()
+            wait_for(lambda process=process: process.status() == psutil.STATUS_ZOMBIE)
     server = llm._grammars.start().process
     server.kill()
     server.wait()

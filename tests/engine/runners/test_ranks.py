@@ -18,7 +18,7 @@ from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
 from tests.models.checkpoints.test_checkpoints import UP, change_tensors
 from tests.models.test_families import FAMILIES, VARIANTS
-from tests.server.support import COMPLETIONS, ENDLESS, Server, events_of
+from tests.server.support import COMPLETIONS, ENDLESS, Server, events_of, wait_for
 from tests.support import MODEL, make_batch, make_cache, save_tiny_model
 
 TOKENS = torch.randint(3, 300, (20,), generator=torch.Generator().manual_seed(0))
@@ -111,10 +111,12 @@ def test_graphs_are_gone_before_the_group_is_aborted(tiny_model, monkeypatch, en
 def test_a_dead_rank_fails_running_and_waiting_requests_and_ends_the_server(tiny_chat_model):
     with Server(tiny_chat_model, "--tp-size", 2, "--max-batch-size", 1) as server, ExitStack() as replies:
         (rank,) = ranks_among(server.engine.children())
+        assert "on 2 ranks from cpu in bfloat16, with a cache of" in server.log()
         rank.suspend()  # rank 0 will be waiting for it, in the middle of a step
         try:
             opening = (server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}) for _ in range(2))
             streams = list(map(replies.enter_context, opening))
+            wait_for(lambda: server.http.get("/health").status_code == 503)
         finally:
             rank.kill()
         for stream in streams:
