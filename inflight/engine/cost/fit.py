@@ -80,7 +80,7 @@ def _slowdown(samples: Sequence[Sample], calibration: Sequence[Sample]) -> float
 
 
 def _fit(terms: Array, seconds: Array) -> Array:
-    """Least squares on relative error, with each step weighed by its predicted time: a few long ones fill a run."""
+    """Least squares on relative error. Steps are weighted by predicted time, since a few long ones dominate a run."""
     scale = seconds
     for _ in range(4):
         rates = _non_negative(terms / np.sqrt(scale)[:, None], np.minimum(seconds, STALL * scale) / np.sqrt(scale))

@@ -103,7 +103,7 @@ class CostRunner:
         return self._results.pop(step.number)
 
     def _verify(self, step: Step, entry: int) -> list[int]:
-        """Filler says nothing of how often real drafts are right, so all are rejected."""
+        """Every draft is rejected, since filler tokens cannot show how often a real one would be right."""
         seat = step.seats[entry]
         position = step.positions[entry] + step.counts[entry] - len(step.drafts.get(entry, ()))
         if position == self._stops[seat]:

@@ -77,7 +77,7 @@ class Followers:
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """After an error on any rank their sums no longer pair up, so there is no going on."""
+        """An error on any rank ends them all, since their collective calls would no longer match."""
         try:
             yield
         except Exception as error:

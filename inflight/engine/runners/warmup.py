@@ -24,7 +24,7 @@ EVERYTHING = SamplingParams(
 def warmup_steps(tokens: int, seats: int, longest: int, vocabulary: int) -> Iterator[tuple[Step, Masks]]:
     """A full step of contexts that ask for everything, then a plain context and its generation.
 
-    No block is handed out, so all of it goes to block 0.
+    These steps have no blocks, so they all write to block 0.
     """
     seats = min(seats, tokens)
     # Every seat has a token, and the rest go to as few as can hold them.

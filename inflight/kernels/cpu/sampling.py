@@ -98,7 +98,7 @@ def _choose(weights: Pointer, ids: Pointer, size: int, top_k: int, top_p: float,
     for start in range(0, size, RUN):
         mass = _measure(at(weights, start), min(RUN, size - start), cutoff)[1]
         if mass > left:
-            # Summed one by one, the run may weigh a little less. Its last candidate then has the draw.
+            # Rounding may leave this sum short of the target. The run's last candidate is then chosen.
             for index in range(start, min(start + RUN, size)):
                 if weights[index] >= cutoff and left >= 0:
                     left, chosen = left - weights[index], ids[index]

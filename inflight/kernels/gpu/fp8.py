@@ -15,7 +15,7 @@ def saturate(x: tl.tensor) -> tl.tensor:
     """Prepare float32 values for a store as FP8."""
     x = tl.minimum(tl.maximum(x, -LARGEST), LARGEST)
     if INTERPRETED:
-        # The interpreter loses the carry when it rounds up to a power of two, so leave it nothing to round.
+        # The interpreter loses the carry when it rounds up to a power of two, so the rounding is done here.
         power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         shift = tl.maximum(power, 0.015625) * 1572864.0
         x = (x + shift) - shift

@@ -124,15 +124,15 @@ class AttentionPlanner:
     def _shared(self, seats: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Launch]:
         """For each token, the positions that it reads together with others, and in how many pieces; and that work.
 
-        Two sequences have the same block at some position only if they are alike up to there, so one block in
-        SHARED_STEP positions is enough to compare.
+        Two sequences have the same block at some position only if their tokens are the same up to there. So it is
+        enough to compare one block in every SHARED_STEP positions.
         """
         tables, block_size, row = self.tables, self.shape.block_size, self._range(len(seats))
         marks = (self._range(tables.shape[1] * block_size // SHARED_STEP) + 1) * SHARED_STEP
         blocks = torch.where(
             marks < seen[:, None], tables[seats[:, None], (marks - 1) // block_size], -1 - row[:, None]
         )
-        # Sorted, those that begin alike are neighbours. Each run of them is cut into tiles, led by their first token.
+        # Sorting puts tokens with the same first block together. Each such run is cut into tiles, led by their first.
         keys, order = blocks[:, 0].sort(stable=True)
         blocks = blocks[order]
         leader = row - (row - torch.searchsorted(keys, keys, out_int32=True)) % self.wide_tokens

@@ -1,4 +1,4 @@
-"""On the real model and the cpu backend, a request's tokens and logprobs do not depend on its company."""
+"""On the real model and the cpu backend, a request's tokens and logprobs do not depend on the rest of the batch."""
 
 import random
 

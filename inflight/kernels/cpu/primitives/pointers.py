@@ -26,7 +26,7 @@ def emit_load(builder: Any, start: Any, kind: Any, index: int = 0) -> Any:
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
-    """Into the second level, which can have more misses pending than the first."""
+    """Into the L2 cache, which can have more misses pending than L1."""
     read, second_level, data = I32(0), I32(2), I32(1)
     call(
         builder,

@@ -4,7 +4,7 @@ import numpy as np
 
 from inflight.kernels.cpu.primitives.functions import activate
 from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined
-from inflight.kernels.cpu.primitives.jobs import Projection, Scratch
+from inflight.kernels.cpu.primitives.jobs import MatrixJob, Projection, Scratch
 from inflight.kernels.cpu.primitives.pointers import Pointer, at, on_stack, per_word, pointer
 from inflight.kernels.cpu.primitives.rows import load_until, store_until
 from inflight.kernels.cpu.primitives.simd import Vector, fma, load
@@ -49,30 +49,41 @@ def multiply_rows(
             row_surplus = at(pointer(scratch.surplus, np.int32), first_row)
             left = OperandRows(at(operands, first_row * stride), stride, end_row - first_row, row_surplus)
             multiply_panel(sums, left, panel, tile == first, ahead + (tile - first - 1) * ahead_bytes, ahead_bytes)
-            _finish_tile(sums, first_row, end_row, index, factors, pointer(scratch.scales, np.float32), job)
+            scales = pointer(scratch.scales, np.float32)
+            if job.addend:  # decided here, so that the usual loop is compiled without it
+                _finish_tile(sums, first_row, end_row, index, factors, scales, matrix, job.addend, job.result)
+            else:
+                _finish_tile(sums, first_row, end_row, index, factors, scales, matrix, 0, job.result)
 
 
 @inlined
 def _finish_tile(
-    sums: Pointer, first_row: int, end_row: int, panel: int, factors: Pointer, scales: Pointer, job: Projection
+    sums: Pointer,
+    first_row: int,
+    end_row: int,
+    panel: int,
+    factors: Pointer,
+    scales: Pointer,
+    matrix: MatrixJob,
+    addend: int,
+    result: int,
 ) -> None:
     """A gated panel holds gates in its first half and the values that they gate in its second."""
-    outputs, gated = job.matrix.outputs, job.matrix.gated
-    columns = COLUMNS // 2 if gated else COLUMNS
+    outputs, columns = matrix.outputs, COLUMNS // 2 if matrix.gated else COLUMNS
     for row in range(first_row, end_row):
         row_sums = at(sums, (row - first_row) * COLUMNS)
-        row_result = at(pointer(job.result, np.float32), row * outputs)
-        addends = at(pointer(job.addend, np.float32), row * outputs * (1 + gated))
+        row_result = at(pointer(result, np.float32), row * outputs)
+        addends = at(pointer(addend, np.float32), row * outputs * (1 + matrix.gated))
         for column in range(0, columns, LANES):
             output, values = panel * columns + column, _restored(row_sums, column, scales[row], factors)
-            if job.addend:
+            if addend:
                 values += load_until(addends, output, outputs)
-            values = activate(values, job.matrix.activation)
-            if gated:
-                gated_values = _restored(row_sums, columns + column, scales[row], factors)
-                if job.addend:
-                    gated_values += load_until(at(addends, outputs), output, outputs)
-                values *= gated_values
+            values = activate(values, matrix.activation)
+            if matrix.gated:
+                gated = _restored(row_sums, columns + column, scales[row], factors)
+                if addend:
+                    gated += load_until(at(addends, outputs), output, outputs)
+                values *= gated
             store_until(row_result, output, outputs, values)
 
 

@@ -48,7 +48,7 @@ def prepare_rows(part: int, parts: int, rows: int, job: Projection, scratch: Scr
         else:
             scale = narrow(result, ready, stride)
         pointer(scratch.scales, np.float32)[row] = scale
-    # Apart, since reading a row at once would wait for its stores, whose lines another core may still hold.
+    # A loop of its own: reading a row right after writing it would wait for cache lines that another core may hold.
     for row in range(*share(rows, part, parts)):
         pointer(scratch.surplus, np.int32)[row] = row_surplus(at(operands, row * stride), stride)
 

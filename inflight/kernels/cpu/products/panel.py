@@ -3,6 +3,9 @@
 Rows of float32 or of bytes meet weights of their own size. Rows of int16 meet weights of 8, 10 or 16 bits, which a tile
 widens as it goes. If many tiles will use a panel, the first keeps a widened copy for the others.
 
+A *crossed* sum is Winograd's inner product, which trades multiplications for additions. It comes out too large by a
+known *surplus* for each row and each column, which is then taken off.
+
 Integer sums are exact, so every way gives the same bits.
 """
 
@@ -32,7 +35,7 @@ from inflight.kernels.cpu.primitives.tile import (
 PANEL_ROWS = ROWS - 1 if CROSSED else ROWS  # crossing holds two words' vectors at once
 STEP_VECTORS = 2 * VECTORS
 PREFETCH_BYTES = 4096  # enough to cover the latency of memory
-AHEAD_BYTES = STEP_VECTORS * LANES  # the most that a later tile fetches in a step: what comes faster is dropped
+AHEAD_BYTES = STEP_VECTORS * LANES  # the most that a later tile prefetches in a step; the processor drops more
 # Four vectors of 10-bit weights. Each word holds a weight of the first or second vector above the top six bits of one
 # of the third or fourth; the tails hold the last four bits of those two.
 TEN_BITS = np.dtype([("words", np.int16, (2, LANES, 2)), ("tails", np.uint8, (LANES, 2))])
