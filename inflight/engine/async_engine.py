@@ -101,8 +101,7 @@ class AsyncEngine:
     ) -> AsyncIterator[Output]:
         """What is new of each choice, as it comes. Closing or cancelling the iterator aborts the request."""
         tokens = await self.off_loop(len(prompt), lambda: self.frontend.encode(prompt))
-        options = replace(options or RequestOptions(), call=secrets.token_hex(8))
-        choices = self.frontend.choices([tokens], params or SamplingParams(), options)
+        choices = self.frontend.choices([tokens], params or SamplingParams(), _one_call(options))
         async with aclosing(self._run(choices)) as outputs:
             async for delta in outputs:
                 yield delta
@@ -110,13 +109,15 @@ class AsyncEngine:
     async def embed(
         self, inputs: Prompt | Sequence[Prompt], overflow: Overflow = "refuse", dimensions: int | None = None
     ) -> list[Embedding]:
-        encoding = await asyncio.to_thread(EncoderFrontend(self.frontend, overflow).embed, inputs, dimensions)
+        encoder = EncoderFrontend(self.frontend, overflow, _one_call())
+        encoding = await asyncio.to_thread(encoder.embed, inputs, dimensions)
         return encoding.embeddings([output async for output in self._run(encoding.choices)])
 
     async def rerank(
         self, query: str, documents: Sequence[str], overflow: Overflow = "refuse", top_n: int | None = None
     ) -> list[Ranked]:
-        encoding = await asyncio.to_thread(EncoderFrontend(self.frontend, overflow).rerank, query, documents, top_n)
+        encoder = EncoderFrontend(self.frontend, overflow, _one_call())
+        encoding = await asyncio.to_thread(encoder.rerank, query, documents, top_n)
         return encoding.ranking([output async for output in self._run(encoding.choices)])
 
     async def _run(self, choices: Sequence[Choice]) -> AsyncGenerator[Output, None]:
@@ -176,3 +177,8 @@ class AsyncEngine:
         stepped, self.stats = report.stats.steps != self.stats.steps, report.stats
         for watcher in self.watchers if stepped else ():
             watcher(self.stats)
+
+
+def _one_call(options: RequestOptions | None = None) -> RequestOptions:
+    """Names the sequences as one call, so that they cannot keep a newcomer from a seat."""
+    return replace(options or RequestOptions(), call=secrets.token_hex(8))

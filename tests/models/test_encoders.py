@@ -1,5 +1,6 @@
 """Encoders against transformers on small random checkpoints, and how their inputs are batched."""
 
+import asyncio
 import json
 from itertools import count
 
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from inflight import LLM, InflightError, RequestError
+from inflight import LLM, AsyncEngine, InflightError, RequestError
 from inflight.engine.frontend.encoders import EncoderFrontend
 from inflight.engine.loop import Loop
 from inflight.engine.runners.encoder import EncoderRunner
@@ -144,6 +145,26 @@ def test_settings_move_the_window_and_never_a_bit(folder, settings, window):
     llm = LLM(folder, **settings)
     assert llm.front.limits.max_seq_len == window
     assert torch.equal(embedded(llm, TEXTS * 3), embedded(LLM(folder), TEXTS * 3))
+
+
+@pytest.mark.parametrize("task", ["embed", "rerank"])
+def test_a_newcomer_does_not_wait_out_all_the_inputs_of_an_earlier_call(tmp_path, task, monkeypatch):
+    save_encoder(tmp_path, auto_class=SCORER if task == "rerank" else "AutoModel")
+
+    async def at_once(work, *arguments, **named):  # so that the calls are queued in their order
+        return work(*arguments, **named)
+
+    async def main():
+        async with AsyncEngine(tmp_path, backend="reference", max_batch_size=8) as engine:
+            monkeypatch.setattr(asyncio, "to_thread", at_once)
+            ask = engine.embed if task == "embed" else lambda texts: engine.rerank("w1", texts)
+            earlier = asyncio.create_task(ask(["w2"] * 1600))
+            await asyncio.sleep(0)
+            await ask(["w3"])
+            assert engine.stats.steps < 1600 / 8
+            earlier.cancel()
+
+    asyncio.run(main())
 
 
 def test_steps_may_overlap_as_on_a_gpu(folder):
