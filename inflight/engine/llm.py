@@ -14,7 +14,8 @@ from inflight.engine.build import build_loop
 from inflight.engine.frontend.calls import Call, OpenSequences
 from inflight.engine.frontend.choice import Choice
 from inflight.engine.frontend.encoders import Embedding, EncoderFrontend, Overflow, Ranked
-from inflight.engine.frontend.frontend import Frontend, Messages, Prompt, RequestOptions, listed
+from inflight.engine.frontend.frontend import Frontend, Prompt, RequestOptions, listed
+from inflight.engine.frontend.turns import Messages
 from inflight.engine.grammars.pool import GrammarPool
 from inflight.engine.interrupts import uninterrupted
 from inflight.engine.loop import Loop

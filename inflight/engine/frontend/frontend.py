@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from inflight.engine.frontend.choice import Choice, Stops
 from inflight.engine.frontend.tokenizer import TOKENIZER_FILES, Tokenizer
+from inflight.engine.frontend.turns import Messages, render_whole
 from inflight.engine.grammars.messages import Vocabulary
 from inflight.engine.grammars.rules import grammar_of
 from inflight.engine.loop import LoopStatus
@@ -25,7 +26,6 @@ from inflight.scheduler.request import Request
 from inflight.scheduler.settings import Limits, check_fits
 
 Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, Any]]
 TASKS = {
     "generate": "text generation (/v1/chat/completions, generate)",
     "embed": "embeddings (/v1/embeddings, embed)",
@@ -105,8 +105,8 @@ class Frontend:
         if (template := self.chat_template(bool(variables.get("tools")))) is None:
             advice = "send it a plain prompt (/v1/completions), or give it one with --chat-template"
             raise RequestError(f"{self.settings.model} has no chat template: {advice}.", "messages")
-        opens_answer = {"add_generation_prompt": not variables.get("continue_final_message")}
-        return self.tokenizer.render(template, messages, opens_answer | dict(variables))
+        given = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
+        return render_whole(messages, lambda turns: self.tokenizer.render(template, turns, given))
 
     def check_variables(self, variables: Mapping[str, Any]) -> None:
         """A misplaced argument, or tools that the template ignores, must not be dropped silently."""

@@ -5,11 +5,11 @@ import hashlib
 import inspect
 import itertools
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inflight.engine.frontend.frontend import Frontend
+from inflight.engine.frontend.turns import Messages, as_user, merged
 from inflight.engine.grammars.rules import text_rule
 from inflight.errors import RequestError
 from inflight.server.common.bodies import parse_json
@@ -62,25 +62,14 @@ class Chat:
         own = inspect.signature(self.frontend.tokenizer.pretrained.apply_chat_template).parameters if variables else {}
         if taken := variables.keys() & (own.keys() - FREE_VARIABLES):
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs")
+        turns: Messages
         if form := self._native_format:
             turns = [_native(message, form) for message in messages]
             variables = variables | {"tools": [_tool(each) for each in tools] or None}
         else:
             turns = _spelt_out(messages, tools)
         _check_bulk([turns, variables])
-        roles = {turn["role"] for turn in turns}
-        if "system" in roles and not self._keeps(turns, variables, "system"):
-            turns = _as_user(turns, "system")
-        text = self.frontend.render(turns, variables)
-        if "tool" in roles and not self._keeps(turns, variables, "tool"):
-            raise RequestError("The chat template would leave out a tool's result.", "messages")
-        return text
-
-    def _keeps(self, turns: Sequence[Json], variables: Json, role: str) -> bool:
-        """Whether every turn of a role reaches the prompt. With some templates that depends on the other turns."""
-        marked = [turn | {"content": f"a_probe_{place}_"} for place, turn in enumerate(turns)]
-        shown = set(re.findall(r"a_probe_\d+_", self._probe(marked, variables)))
-        return all(turn["content"] in shown for turn in marked if turn["role"] == role)
+        return self.frontend.render(turns, variables)
 
     def turn(
         self,
@@ -158,7 +147,7 @@ def _native(message: Message, form: CallFormat) -> Json:
     return turn
 
 
-def _spelt_out(messages: Sequence[Message], tools: Sequence[Function]) -> list[Json]:
+def _spelt_out(messages: Sequence[Message], tools: Sequence[Function]) -> Messages:
     """For a template that knows nothing of tools: they, their calls and the results become text, in Hermes's format."""
     turns = [_plain(message) for message in messages]
     for turn, message in zip(turns, messages, strict=True):
@@ -166,26 +155,12 @@ def _spelt_out(messages: Sequence[Message], tools: Sequence[Function]) -> list[J
         turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
         if message.role == "tool":
             turn["content"] = f"<tool_response>\n{turn['content']}\n</tool_response>"
-    if any(message.role == "tool" for message in messages):
-        turns = _as_user(turns, "tool")
+    spelt = as_user(turns, "tool") if any(message.role == "tool" for message in messages) else turns
     if not tools:
-        return turns
+        return spelt
     described = {"role": "system", "content": TOOLS_PROMPT.format(tools="\n".join(_dumps(_tool(it)) for it in tools))}
     place = int(turns[0]["role"] == "system")
-    return _merged([*turns[:place], described], "system") + turns[place:]
-
-
-def _as_user(turns: Sequence[Json], role: str) -> list[Json]:
-    return _merged([turn | {"role": "user"} if turn["role"] == role else turn for turn in turns], "user")
-
-
-def _merged(turns: Sequence[Json], role: str) -> list[Json]:
-    """`turns`, with each run of `role` as one turn: many templates insist that roles alternate."""
-    merged: list[Json] = []
-    for same, group in itertools.groupby(turns, lambda turn: turn["role"] == role):
-        run = list(group)
-        merged += [run[0] | {"content": "\n\n".join(turn["content"] for turn in run)}] if same else run
-    return merged
+    return [*merged([*spelt[:place], described], "system"), *spelt[place:]]
 
 
 def _dumps(value: Json) -> str:
