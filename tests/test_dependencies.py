@@ -26,3 +26,8 @@ def test_every_imported_library_is_declared_with_a_lower_bound():
 def test_the_pinned_releases_are_within_the_bounds():
     pins = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
     assert [name for name in DECLARED if name in pins and pins[name] not in DECLARED[name]] == []
+
+
+def test_releases_that_are_known_to_crash_are_ruled_out():
+    crashing = {"pydantic": "2.11", "llguidance": "1.0", "httptools": "0.6.1", "numba": "0.61"}
+    assert [name for name, release in crashing.items() if release in DECLARED[name]] == []
