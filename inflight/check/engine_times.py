@@ -15,8 +15,8 @@ from inflight.check.subject import Ceilings, Rows, Subject, measure_ceilings
 from inflight.engine.cost.fit import calibrate, fit_costs, median_error
 from inflight.engine.cost.model import Profile
 from inflight.engine.loop import Loop
-from inflight.engine.runners.interface import Masks
 from inflight.engine.runners.model import ModelRunner
+from inflight.engine.sampling.masks import Masks
 from inflight.models.config import load_config
 from inflight.models.decoder import Decoder
 from inflight.models.loading import load_model

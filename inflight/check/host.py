@@ -9,8 +9,8 @@ from torch import Tensor
 
 from inflight.check.correctness import checked_step
 from inflight.check.subject import Rows, Subject
+from inflight.engine.forward.device import Action, Cuda
 from inflight.engine.loop import Loop
-from inflight.engine.runners.device import Action, Cuda
 from inflight.engine.runners.model import ModelRunner
 from inflight.kernels.batch import Batch
 from inflight.kernels.interface import CacheShape, Draw, KernelOptions

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from inflight.engine.runners.device import open_device
+from inflight.engine.forward.device import open_device
 from inflight.kernels.backends import choose_kernels
 from inflight.kernels.interface import AnyKernels
 from inflight.kernels.reference import ReferenceKernels

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
-from inflight.engine.runners.interface import Masks, Runner
+from inflight.engine.runners.interface import Runner
+from inflight.engine.sampling.masks import Masks
 from inflight.errors import InflightError
 from inflight.scheduler.request import FinishReason, Request, Update
 from inflight.scheduler.scheduler import Scheduler

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from hashlib import blake2b, sha256
 
 from inflight.scheduler.sequence import NO_BLOCK, SequenceState, Tables
@@ -136,10 +136,12 @@ class BlockPool:
             return sequence.planned + 1
         return min(sequence.context_end, sequence.planned + self.step_tokens) if self._sliding else sequence.context_end
 
-    def missing(self, sequence: SequenceState) -> int:
-        """The blocks that its next step needs."""
-        length = self.blocks_for(self.next_room(sequence))
-        return sum(max(0, length - len(table)) for table in sequence.tables)
+    def lacks_room(self, needy: Collection[SequenceState]) -> bool:
+        """Whether the next step of these sequences needs more blocks than are available."""
+        if len(needy) * self.groups <= self.available and all(each.planned >= each.context_end for each in needy):
+            return False  # generation takes at most a block in each group
+        lengths = ((self.blocks_for(self.next_room(each)), each.tables) for each in needy)
+        return sum(max(0, length - len(table)) for length, tables in lengths for table in tables) > self.available
 
     def spare_room(self, sequence: SequenceState) -> int:
         """The tokens that it could have room for without the blocks that others are promised."""
@@ -149,15 +151,21 @@ class BlockPool:
 
     def grow(self, sequence: SequenceState, tokens: int, new_blocks: NewBlocks, starts: bool = False) -> None:
         """Take blocks until it has room for `tokens`, and in a group without a window for its whole context."""
+        wanted = -(-tokens // self.block_size)
+        whole = wanted if tokens >= sequence.context_end else self.blocks_for(sequence.context_end)
         for group, table in enumerate(sequence.tables):
             first = self._first_needed(group, sequence.filled) if starts else len(table)
-            length = self.blocks_for(tokens if self._windows[group] else max(tokens, sequence.context_end))
-            while len(table) < length:
+            for index in range(len(table), wanted if self._windows[group] else whole):
                 table.append(self._take(sequence.id))
+                if index < sequence.charge:
+                    sequence.promised -= 1
+                    self.promised -= 1
             if first < len(table):
                 new_blocks.append((sequence.seat * self.groups + group, first, table[first:]))
-        sequence.room = max(sequence.room, self.blocks_for(tokens) * self.block_size)
-        self.charge(sequence, sequence.charge)
+        if sequence.room < tokens:
+            sequence.room = wanted * self.block_size
+        if self._sliding:  # whose promises follow the window, so the count above is not enough
+            self.charge(sequence, sequence.charge)
 
     def share(self, sequence: SequenceState) -> None:
         """Offer the prefix cache the blocks filled with committed tokens, and give back those behind a window."""

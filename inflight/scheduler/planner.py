@@ -62,7 +62,7 @@ class Planner:
         self._policy.show_time(now)
         paused: list[SequenceState] = []
         while True:
-            full = sum(map(pool.missing, needy)) > pool.available or len(roster.running) > limits.max_batch_size
+            full = pool.lacks_room(needy) or len(roster.running) > limits.max_batch_size
             victims = [] if full or not all(each.yielded for each in paused) else self._yielding()
             if not full and not victims:
                 break

@@ -87,23 +87,27 @@ class SchedulingSettings(Settings):
                 f"A cache of {cache_tokens} tokens holds no block of {block_size}: "
                 "raise --kv-cache-tokens or lower --block-size."
             )
-        cache_tokens -= cache_tokens % block_size
         if self.max_seq_len and self.max_seq_len > defaults.max_seq_len:
             raise InflightError(f"--max-seq-len passes the model's window: set it to {defaults.max_seq_len} or less.")
-        if self.max_seq_len and self.max_seq_len > cache_tokens:
-            raise InflightError(
-                f"A sequence of {self.max_seq_len} tokens cannot fit a cache of {cache_tokens}: "
-                "raise --kv-cache-tokens or lower --max-seq-len."
-            )
         max_num_tokens = self.max_num_tokens or max(defaults.max_num_tokens, self.max_batch_size or 0)
-        return Limits(
+        limits = replace(
+            defaults,
             max_num_tokens=max_num_tokens,
             max_batch_size=self.max_batch_size or min(defaults.max_batch_size, max_num_tokens),
-            max_seq_len=self.max_seq_len or min(defaults.max_seq_len, cache_tokens),
+            max_seq_len=self.max_seq_len or defaults.max_seq_len,
             block_size=block_size,
-            kv_cache_tokens=cache_tokens,
-            windows=defaults.windows,
         )
+        return self.with_cache(limits, cache_tokens // block_size)
+
+    def with_cache(self, limits: Limits, blocks: int) -> Limits:
+        """`limits`, with a cache of so many blocks, which also bounds a sequence."""
+        tokens = blocks * limits.block_size
+        if self.max_seq_len and self.max_seq_len > tokens:
+            raise InflightError(
+                f"A sequence of {self.max_seq_len} tokens cannot fit a cache of {tokens}: "
+                "raise --kv-cache-tokens or lower --max-seq-len."
+            )
+        return replace(limits, kv_cache_tokens=tokens, max_seq_len=min(limits.max_seq_len, tokens))
 
     def changed(self, values: Mapping[str, Any], limits: Limits, ceiling: Limits) -> tuple[Self, Limits]:
         """These settings and `limits` with new `values`, in any spelling. The runner's buffers hold `ceiling`."""

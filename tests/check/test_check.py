@@ -17,7 +17,7 @@ from inflight.check.subject import Ceilings, Subject
 from inflight.check.supervisor import PartResult, supervise
 from inflight.cli import check as command
 from inflight.cli.main import app
-from inflight.engine.runners import graphs
+from inflight.engine.forward import graphs
 from inflight.engine.runners import model as model_runner
 from inflight.errors import InflightError
 from inflight.kernels.gpu.backend import TritonKernels

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inflight.engine.cost.model import AMPLE, Costs
-from inflight.engine.runners.interface import Masks
+from inflight.engine.sampling.masks import Masks
 from inflight.scheduler.request import Logprob, Request
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.step import Step, StepResult

@@ -18,7 +18,7 @@ from inflight.engine.grammars.matcher import MASK_SECONDS
 from inflight.engine.grammars.messages import Advance, Allowance, Compile, NextMasks, Vocabulary
 from inflight.engine.loop import GrammarEvent
 from inflight.engine.process.channel import Channel
-from inflight.engine.runners.interface import Masks
+from inflight.engine.sampling.masks import Masks
 from inflight.errors import EngineError, InflightError, RequestError
 from inflight.host import available_memory
 from inflight.scheduler.request import Request, Update

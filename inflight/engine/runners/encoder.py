@@ -7,10 +7,10 @@ from typing import Generic, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from inflight.engine.runners.device import Action, Device, open_device
-from inflight.engine.runners.inputs import BatchInputs, Entries, Held
-from inflight.engine.runners.interface import Masks
+from inflight.engine.forward.device import Action, Device, open_device
+from inflight.engine.forward.inputs import BatchInputs, Entries, Held
 from inflight.engine.runners.selftest import verify_kernels
+from inflight.engine.sampling.masks import Masks
 from inflight.kernels.batch import Batch
 from inflight.models.encoder import Encoder
 from inflight.models.layers.cache import CacheSize

@@ -1,16 +1,10 @@
 """What the loop needs of whatever executes its steps: a GPU, a CPU or a cost model."""
 
-from collections.abc import Mapping
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
+from inflight.engine.sampling.masks import Masks
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.step import Step, StepResult
-
-# By entry of a step: the tokens that its grammar allows. Token t is bit t % 32 of word t // 32.
-Masks = Mapping[int, NDArray[np.int32]]
 
 
 class Runner(Protocol):

@@ -34,9 +34,8 @@ def cpu_ceiling(limits: Limits) -> Limits:
     )
 
 
-def fit_cache(settings: SchedulingSettings, defaults: Limits, block_bytes: int, free: int, gpu: bool) -> Limits:
-    """The limits with a cache that fits in `free` bytes. `block_bytes` is for one block in each cache group."""
-    wanted = settings.limits(defaults)
+def fit_cache(settings: SchedulingSettings, wanted: Limits, block_bytes: int, free: int, gpu: bool) -> Limits:
+    """`wanted`, with a cache that fits in `free` bytes. `block_bytes` is for one block in each cache group."""
     if not gpu and wanted.max_batch_size > (seats := max(free // SEAT_BYTES, CPU_SEATS)):
         raise InflightError(f"There is memory for {seats} sequences at once: lower --max-batch-size.")
     room = max(free - min(GPU_RESERVE_BYTES, free // 4) if gpu else free * 9 // 10, 0)
@@ -46,7 +45,8 @@ def fit_cache(settings: SchedulingSettings, defaults: Limits, block_bytes: int, 
             f"The KV cache does not fit: {room / GIB:.1f} GiB is free for it, or {fitting * wanted.block_size} tokens. "
             + ("Lower --kv-cache-tokens." if fitting else "Free some memory, or lower --max-num-tokens.")
         )
+    if settings.kv_cache_tokens:
+        return wanted
     one_sequence = -(-wanted.max_seq_len // wanted.block_size)
     usual = fitting if gpu else min(CPU_CACHE_BYTES, free // 2) // block_bytes
-    blocks = min(max(min(usual, wanted.blocks), one_sequence), fitting)
-    return settings.limits(replace(defaults, kv_cache_tokens=blocks * wanted.block_size))
+    return settings.with_cache(wanted, min(max(min(usual, wanted.blocks), one_sequence), fitting))

@@ -7,13 +7,13 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from inflight.engine.runners.device import Action, Device, open_device
-from inflight.engine.runners.graphs import Graphs, buckets_for
-from inflight.engine.runners.inputs import BatchInputs, Entries, Held, Inputs, TableChanges
-from inflight.engine.runners.interface import Masks
+from inflight.engine.forward.device import Action, Device, open_device
+from inflight.engine.forward.graphs import Graphs, buckets_for
+from inflight.engine.forward.inputs import BatchInputs, Entries, Held, Inputs, TableChanges
 from inflight.engine.runners.memory import cpu_ceiling, default_limits, fit_cache
 from inflight.engine.runners.selftest import verify_kernels
 from inflight.engine.runners.warmup import warmup_steps
+from inflight.engine.sampling.masks import Masks
 from inflight.engine.sampling.sampler import DrawInputs, Sampler, Sampling
 from inflight.errors import InflightError
 from inflight.kernels.interface import Draw
@@ -72,12 +72,11 @@ class ModelRunner:
         model, gpu = self.model, self.device.is_gpu
         block_size = scheduling.block_size or model.kernels.block_size
         defaults = default_limits(gpu, self._free_memory(), model.max_positions, block_size)
-        defaults = replace(defaults, windows=model.cache_layout.windows)
-        wanted = scheduling.limits(defaults)
+        wanted = scheduling.limits(replace(defaults, windows=model.cache_layout.windows))
         if self.device.torch_device.type == "cuda":
             verify_kernels(model.kernel_errors(wanted.block_size))
         free = self._free_at_peak(wanted) if gpu else self._free_memory()
-        return fit_cache(scheduling, defaults, self._block_bytes(wanted.block_size), free, gpu)
+        return fit_cache(scheduling, wanted, self._block_bytes(wanted.block_size), free, gpu)
 
     # Ranks override these three, to agree with each other.
 

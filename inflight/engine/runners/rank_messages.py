@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from inflight.engine.runners.interface import Masks
 from inflight.engine.runners.settings import RunnerSettings
+from inflight.engine.sampling.masks import Masks
 from inflight.scheduler.step import Step
 
 

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from inflight.engine.process.channel import Channel
 from inflight.engine.process.child import join_parent, spawn
-from inflight.engine.runners.interface import Masks
 from inflight.engine.runners.model import ModelRunner
 from inflight.engine.runners.rank_messages import CollectStep, LaunchStep, SampleStep, StartRank, ToRank
 from inflight.engine.runners.settings import RunnerSettings
+from inflight.engine.sampling.masks import Masks
 from inflight.errors import InflightError
 from inflight.host import cpu_quota
 from inflight.kernels.backends import choose_device

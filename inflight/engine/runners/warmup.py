@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from inflight.engine.runners.interface import Masks
+from inflight.engine.sampling.masks import Masks
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request
 from inflight.scheduler.step import Start, Step

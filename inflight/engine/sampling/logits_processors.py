@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inflight.engine.runners.device import Array, Device
+from inflight.engine.forward.device import Array, Device
 from inflight.scheduler.request import Request
 from inflight.scheduler.step import Start
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
-from inflight.engine.runners.device import Device
+from inflight.engine.forward.device import Device
 from inflight.scheduler.request import Logprob
 
 ALIGNED_FLOATS = 4

@@ -1,7 +1,6 @@
 """From hidden states to tokens, with no wait for the device until a step is collected."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple
 
@@ -9,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inflight.engine.runners.device import Array, Device
-from inflight.engine.runners.inputs import Entries, Held
-from inflight.engine.runners.interface import Masks
+from inflight.engine.forward.device import Array, Device
+from inflight.engine.forward.inputs import Entries, Held
 from inflight.engine.sampling.logits_processors import LogitsProcessors, Row
 from inflight.engine.sampling.logprobs import Scores, score
+from inflight.engine.sampling.masks import Masks
 from inflight.kernels.interface import Draw
 from inflight.scheduler.request import Logprob, Request
 from inflight.scheduler.step import Start, Step, StepResult
@@ -29,6 +28,10 @@ def uniform(seeds: Array, positions: Array) -> Array:
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
     drawn: Array = (bits >> 40).astype(np.float32) * 2**-24
     return drawn
+
+
+def _joined(downloads: list[Tensor]) -> Array:
+    return np.concatenate([each.numpy() for each in downloads]) if downloads else np.zeros(0)
 
 
 class DrawInputs(NamedTuple, Generic[Held]):
@@ -93,7 +96,8 @@ class Sampler:
         self._processors.start(start)
 
     def prepare(self, step: Step, entries: Entries) -> Sampling:
-        owners = np.array(step.sampled, np.int32)
+        owners = np.arange(len(step.sampled), dtype=np.int32)
+        owners[step.generating :] = step.sampled[step.generating :]
         offsets = np.zeros(len(owners), np.int32)
         ahead: Array | int = 0  # tokens of its entry that follow the row's
         if step.drafts:
@@ -191,10 +195,9 @@ class Sampler:
 
     def collect(self, step: Step, sampling: Sampling) -> StepResult:
         """Once the device has finished. Without drafts this reads no seat, since the next step may have changed it."""
-        tokens = [[token] for part in sampling.tokens for token in part.tolist()]
+        tokens: Sequence[Sequence[int]] = _joined(sampling.tokens)[:, None].tolist()
         scored = {row: each for rows, scores in sampling.scores for row, each in zip(rows, scores.read(), strict=True)}
-        sums = [value for part in sampling.checksums for value in part.tolist()]
-        broken = set() if math.isfinite(sum(sums)) else {row for row, it in enumerate(sums) if not math.isfinite(it)}
+        broken = set(np.flatnonzero(~np.isfinite(_joined(sampling.checksums))).tolist())
         if step.drafts:
             tokens, kept = self._verify(step, sampling, [token for (token,) in tokens])
             broken.intersection_update(kept)

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
+from inflight.engine.forward import graphs
 from inflight.engine.loop import Loop
-from inflight.engine.runners import graphs
 from inflight.engine.runners.model import ModelRunner
 from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings

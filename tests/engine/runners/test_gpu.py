@@ -17,8 +17,8 @@ from inflight.check.compiling import META, meta_model
 from inflight.check.correctness import checked_step
 from inflight.check.host import generating_loop
 from inflight.check.subject import FP8
+from inflight.engine.forward import graphs
 from inflight.engine.loop import Grammars, Loop
-from inflight.engine.runners import graphs
 from inflight.engine.runners import model as model_runner
 from inflight.engine.runners.model import ModelRunner
 from inflight.engine.runners.selftest import verify_kernels

@@ -8,8 +8,9 @@ BLOCK_BYTES = 1 << 21  # 16 tokens of Llama 3.1 8B, so a GiB is 8,192 tokens
 
 
 def fit(free, window=8192, gpu=False, **settings):
-    defaults = default_limits(gpu, free * GIB, window, 16)
-    return fit_cache(SchedulingSettings(**settings), defaults, BLOCK_BYTES, free * GIB, gpu)
+    settings = SchedulingSettings(**settings)
+    wanted = settings.limits(default_limits(gpu, free * GIB, window, 16))
+    return fit_cache(settings, wanted, BLOCK_BYTES, free * GIB, gpu)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,8 @@ def test_the_users_size_is_kept_or_refused():
     assert fit(64, kv_cache_tokens=5).block_size == 5
     with pytest.raises(InflightError, match="Lower --kv-cache-tokens"):
         fit(4, kv_cache_tokens=400_000)
+    with pytest.raises(InflightError, match="lower --max-seq-len"):
+        fit(4, window=131072, max_seq_len=131072)
     with pytest.raises(InflightError, match="Free some memory"):
         fit(0)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inflight.engine.runners.device import Array
+from inflight.engine.forward.device import Array
 from inflight.kernels.batch import Batch
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.step import Step
@@ -24,7 +24,9 @@ class Entries(NamedTuple):
 
     @classmethod
     def of(cls, step: Step) -> "Entries":
-        seats, positions, counts = (np.array(each, np.int32) for each in (step.seats, step.positions, step.counts))
+        seats, positions, counts = (
+            np.fromiter(each, np.int32, len(each)) for each in (step.seats, step.positions, step.counts)
+        )
         starts = np.zeros(len(counts) + 1, np.int32)
         counts.cumsum(out=starts[1:])
         return cls(seats, positions, counts, starts)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from inflight.engine.runners.device import Array, Device, arrays_in
-from inflight.engine.runners.inputs import BatchInputs, empty_batch, padded
+from inflight.engine.forward.device import Array, Device, arrays_in
+from inflight.engine.forward.inputs import BatchInputs, empty_batch, padded
 
 Forward = Callable[[BatchInputs[Tensor]], Tensor]  # gives hidden states
 
