@@ -60,10 +60,14 @@ class SamplingParams:
     top_k: int = _number(_UnsetInt(0), Integral, -1)  # 0 or -1: off
     top_p: float = _number(_UnsetFloat(1), Real, 0, 1)
     min_p: float = _number(_UnsetFloat(0), Real, 0, 1)
-    seed: int | None = _number(None, Integral)
+    seed: int | None = _number(None, Integral)  # -1: none
     stop: Sequence[str] = _of_kind(Iterable, "a string or a list of strings")
     stop_token_ids: Sequence[int] = _of_kind(Iterable, "a list of token ids")
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    bad_words: Sequence[str] = _of_kind(Iterable, "a string or a list of strings")
+    allowed_token_ids: Sequence[int] = _of_kind(Iterable, "a list of token ids")
     presence_penalty: float = _number(0.0, Real, -2, 2)
     frequency_penalty: float = _number(0.0, Real, -2, 2)
     repetition_penalty: float = _number(_UnsetFloat(1), Real, 0.01, 100)
@@ -82,17 +86,19 @@ class SamplingParams:
                 check(name, value)
         # Plain copies, which the engine's process can be sent and the caller cannot change.
         object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
-        object.__setattr__(self, "stop_token_ids", tuple(() if self.stop_token_ids is None else self.stop_token_ids))
+        for name in ("stop_token_ids", "allowed_token_ids"):
+            object.__setattr__(self, name, () if (ids := getattr(self, name)) is None else tuple(ids))
         for bias in self.logit_bias.values():
             check_number("logit_bias", bias, Real, -100, 100)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens must not pass max_tokens.", "min_tokens")
         if sum(given is not None for given in (self.json_schema, self.regex, self.grammar)) > 1:
             raise RequestError("Give only one of json_schema, regex and grammar.")
-        stops = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
-        if not all(isinstance(stop, str) for stop in stops):
-            raise RequestError("stop must be a string or a list of strings.", "stop")
-        object.__setattr__(self, "stop", tuple(stop for stop in stops if stop))
+        for name in ("stop", "bad_words"):
+            texts = [given] if isinstance(given := getattr(self, name), str) else list(given or ())
+            if not all(isinstance(text, str) for text in texts):
+                raise RequestError(f"{name} must be a string or a list of strings.", name)
+            object.__setattr__(self, name, tuple(filter(None, texts)))
 
     def over(self, defaults: Mapping[str, Any]) -> Self:
         """With a model's `defaults` in the fields that were left out."""

@@ -1,6 +1,6 @@
 """What goes into the scheduler, and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -21,6 +21,7 @@ class Request:
     prompt: Sequence[int]
     max_tokens: int  # 0 computes the prompt alone
     stop_token_ids: frozenset[int] = frozenset()  # EOS included; never sampled before `params.min_tokens`
+    bad_endings: Mapping[tuple[int, ...], Sequence[int]] = field(default_factory=dict)  # what may not follow an output
     params: SamplingParams = field(default_factory=SamplingParams)
     seed: int = 0  # 64 bits that stand for the user's seed and the choice
     grammar: str | None = None  # in llguidance's form

@@ -104,6 +104,8 @@ def test_rerank_scores_match_and_come_best_first(reranker):
     assert scores == pytest.approx([score(QUERY, each["document"]["text"]) for each in results], abs=SCORE_ERROR)
     as_objects = [{"text": text} for text in documents]
     assert reranker.post(RERANK, query=QUERY, documents=as_objects, top_n=2)["results"] == results[:2]
+    for path in "/rerank", "/v2/rerank":
+        assert reranker.post(path, query=QUERY, documents=documents)["results"] == results
 
 
 @pytest.mark.parametrize(("query", "document"), [(50, 9000), (9000, 50), (1500, 1600), (1600, 1500)])

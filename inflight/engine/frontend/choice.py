@@ -17,8 +17,8 @@ class Stops:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = sorted(stop.encode(errors="surrogatepass") for stop in stops)
 
-    def first(self, text: bytes) -> int | None:
-        return min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)
+    def first(self, text: bytes, start: int) -> tuple[int, bytes] | None:
+        return min(((at, stop) for stop in self._stops if (at := text.find(stop, start)) >= 0), default=None)
 
     def safe_length(self, text: bytes) -> int:
         """How much of `text` cannot be part of a stop, whatever follows."""
@@ -50,7 +50,7 @@ class Choice:
         self._begin()
 
     def _begin(self) -> None:
-        self.stopped = False  # by a stop string: the loop must be told, and what it sends meanwhile is dropped
+        self.stopped = b""  # by this stop string: the loop must be told, and what it sends meanwhile is dropped
         self.first_token_time: float | None = None  # by time.monotonic
         self.tokens_taken = 0
         tokenizer = self._tokenizer
@@ -82,9 +82,9 @@ class Choice:
             return
         self._held.append((token, piece, logprob))
         self._held_text += piece
-        if (stop := self._stops.first(self._held_text)) is not None:
-            self.stopped = True
-            self._release_all(delta, stop)
+        if found := self._stops.first(self._held_text, 0):
+            at, self.stopped = found
+            self._release_all(delta, at + len(self.stopped) * self.request.params.include_stop_str_in_output)
             return
         safe = self._stops.safe_length(self._held_text)
         while self._held and (length := len(self._held[0][1])) <= safe:
@@ -92,9 +92,12 @@ class Choice:
             self._held_text, safe = self._held_text[length:], safe - length
 
     def _piece(self, token: int) -> bytes:
-        if self._tokenizer is None or token in self.request.stop_token_ids:
+        params = self.request.params
+        if self._tokenizer is None or (token in self.request.stop_token_ids and not params.include_stop_str_in_output):
             return b""
         piece = self._tokenizer.pieces[token]
+        if not piece and not params.skip_special_tokens:
+            return self._tokenizer.spelling(token)
         if self._opens_text and piece:
             self._opens_text = False
             return self._tokenizer.opening_piece(token)

@@ -26,6 +26,7 @@ from inflight.scheduler.request import Request
 from inflight.scheduler.settings import Limits, check_fits
 
 Prompt = str | Sequence[int]
+MAX_BAD_WORD_TOKENS = 32  # each length costs a look-up for every token generated
 TASKS = {
     "generate": "text generation (/v1/chat/completions, generate)",
     "embed": "embeddings (/v1/embeddings, embed)",
@@ -147,11 +148,14 @@ class Frontend:
         if grammar is not None:
             if self._tokenizer is None or not self.eos_tokens:
                 raise RequestError("Structured output needs a model with a tokenizer and an EOS token.")
+            if params.allowed_token_ids:
+                raise RequestError("allowed_token_ids cannot be combined with a grammar.", "allowed_token_ids")
             params = replace(params, min_tokens=0, ignore_eos=False, json_schema=None, regex=None, grammar=None)
         if params.stop and self._tokenizer is None:
             raise RequestError("Stop strings need a model with a tokenizer: use stop_token_ids.", "stop")
         stops = Stops(params.stop) if params.stop else None
         stop_tokens = frozenset([*params.stop_token_ids, *([] if params.ignore_eos else self.eos_tokens)])
+        bad_endings = self._bad_endings(params.bad_words)
         choices: list[Choice] = []
         for prompt, choice in itertools.product(prompts, range(params.n)):
             request = Request(
@@ -159,6 +163,7 @@ class Frontend:
                 prompt=prompt,
                 max_tokens=self._max_tokens(len(prompt), params),
                 stop_token_ids=stop_tokens,
+                bad_endings=bad_endings,
                 params=params,
                 seed=_seed(params.seed, choice),
                 grammar=grammar,
@@ -179,12 +184,23 @@ class Frontend:
     def _fitted(self, params: SamplingParams) -> SamplingParams:
         """`params` checked against the vocabulary, in the plainest form that means the same."""
         self.checked_tokens(list(params.logit_bias), "logit_bias")
+        self.checked_tokens(params.allowed_token_ids, "allowed_token_ids")
         stop_tokens = self.checked_tokens(params.stop_token_ids, "stop_token_ids")
         params = params.over(self.sampling_defaults)
         top_k = params.top_k if 0 < params.top_k < self.config.vocab_size else 0
         if params.top_p == 0:
             return replace(params, stop_token_ids=stop_tokens, top_k=1, top_p=1.0)
         return replace(params, stop_token_ids=stop_tokens, top_k=top_k)
+
+    def _bad_endings(self, words: Sequence[str]) -> dict[tuple[int, ...], list[int]]:
+        """As in vLLM, a word is its tokens, with and without a space before it, and the last of them is banned."""
+        endings: dict[tuple[int, ...], list[int]] = {}
+        for space, word in itertools.product(("", " "), words):
+            tokens = self.checked_tokens(self.tokenizer.encode(space + word.lstrip(), False), "bad_words")
+            if not 0 < len(tokens) <= MAX_BAD_WORD_TOKENS:
+                raise RequestError(f"Each of bad_words must have from 1 to {MAX_BAD_WORD_TOKENS} tokens.", "bad_words")
+            endings.setdefault(tuple(tokens[:-1]), []).append(tokens[-1])
+        return endings
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
         room = self.limits.max_seq_len - prompt_length
@@ -218,7 +234,7 @@ def is_empty(prompt: Any) -> bool:
 
 
 def _seed(seed: int | None, choice: int) -> int:
-    if seed is None:
+    if seed is None or seed == -1:
         return secrets.randbits(64)
     return int.from_bytes(hashlib.blake2b(b"%x %x" % (seed, choice), digest_size=8).digest())
 

@@ -1,8 +1,9 @@
-"""What requests do to their logits before the draw: biases, penalties, `min_tokens` and grammars.
+"""What requests do to their logits before the draw: biases, penalties, banned tokens and grammars.
 
 Only the rows that ask are touched, and only by operations on single elements, so no row depends on another.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -50,6 +51,8 @@ class LogitsProcessors:
         self._penalties = np.zeros((seats, 3), np.float32)  # repetition, frequency, presence
         self._counts = torch.empty((seats, vocabulary), dtype=torch.int32, device=device.torch_device)
         (self._bits,) = device.upload(1 << np.arange(8, dtype=np.uint8))
+        self._allowed_by: dict[int, Array | None] = {}  # a bit for each of `allowed_token_ids`
+        self._outputs: dict[int, deque[int]] = {}  # the last few, for bad words of several tokens
         self.penalised = np.zeros(seats, bool)
         self.until = np.zeros(seats, np.int32)  # a seat's rows are processed before this position
 
@@ -63,19 +66,33 @@ class LogitsProcessors:
         self.penalised[seat] = penalties != (1, 0, 0)
         forever = np.iinfo(np.int32).max
         held = min(len(request.prompt) + params.min_tokens, forever) if params.min_tokens else 0
-        self.until[seat] = forever if bias or self.penalised[seat] else held
+        always = bias or self.penalised[seat] or request.bad_endings or params.allowed_token_ids
+        self.until[seat] = forever if always else held
+        self._allowed_by[seat] = None
+        if params.allowed_token_ids:
+            allowed = np.bincount(params.allowed_token_ids, minlength=self._vocabulary)
+            self._allowed_by[seat] = np.packbits(allowed, bitorder="little")
+        self._outputs.pop(seat, None)
+        if longest := max(map(len, request.bad_endings), default=0):
+            self._outputs[seat] = deque(start.output, longest)
         if self.penalised[seat]:
             counts = np.bincount(np.array(start.output, np.int64), minlength=self._vocabulary) * IN_OUTPUT
             counts[np.array(request.prompt)] |= IN_PROMPT
             self._counts[seat].copy_(self._device.upload(counts.astype(np.int32))[0])
 
-    def count(self, seats: Tensor, tokens: Tensor) -> None:
-        """Note new output tokens. A seat without penalties may be among them: its counts are never read."""
-        places = seats.long() * self._vocabulary + tokens
-        self._counts.view(-1).index_add_(0, places, torch.full_like(tokens, IN_OUTPUT))
+    def count(self, seats: Array, uploaded: Tensor, tokens: Tensor) -> None:
+        """Note new output tokens, in order. Only a bad word of several tokens makes this wait for the device."""
+        if self.penalised[seats].any():  # the counts of a seat without penalties are never read
+            places = uploaded.long() * self._vocabulary + tokens
+            self._counts.view(-1).index_add_(0, places, torch.full_like(tokens, IN_OUTPUT))
+        if self._outputs and not self._outputs.keys().isdisjoint(seats.tolist()):
+            for seat, token in zip(seats.tolist(), tokens.tolist(), strict=True):
+                if seat in self._outputs:
+                    self._outputs[seat].append(token)
 
     def apply(self, logits: Tensor, rows: Sequence[Row]) -> None:
         """Change `logits`, [rows, vocabulary] float32, in place."""
+        rows = [row._replace(mask=self._allowed_by[row.seat]) if row.mask is None else row for row in rows]
         additions = [(row.place, *self._biases[row.seat]) for row in rows if len(self._biases[row.seat][0])]
         for row in rows:
             if row.mask is None and (banned := self._banned(row)):
@@ -91,10 +108,14 @@ class LogitsProcessors:
     def _banned(self, row: Row) -> list[int]:
         request = self._requests[row.seat]
         early = row.position < len(request.prompt) + request.params.min_tokens
-        return [token for token in request.stop_token_ids if 0 <= token < self._vocabulary] if early else []
+        banned = [token for token in request.stop_token_ids if 0 <= token < self._vocabulary] if early else []
+        if request.bad_endings:
+            output = (*self._outputs.get(row.seat, ()), *row.drafts)
+            banned += [token for at in range(len(output) + 1) for token in request.bad_endings.get(output[at:], ())]
+        return banned
 
     def _allowed(self, row: Row, mask: Array) -> Array:
-        """A bit for each token. `min_tokens` gives way to a grammar that has nothing left but to stop."""
+        """A bit for each token. `min_tokens` and `bad_words` give way to a mask that leaves nothing else."""
         allowed = np.unpackbits(mask.view(np.uint8), count=self._vocabulary, bitorder="little")
         continuing = allowed.copy()
         continuing[self._banned(row)] = 0

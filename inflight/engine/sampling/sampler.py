@@ -190,8 +190,7 @@ class Sampler:
 
     def _remember(self, seats: Array, uploaded: Tensor, tokens: Tensor) -> None:
         self.last_tokens.index_put_((uploaded,), tokens)
-        if self._processors.penalised[seats].any():
-            self._processors.count(uploaded, tokens)
+        self._processors.count(seats, uploaded, tokens)
 
     def collect(self, step: Step, sampling: Sampling) -> StepResult:
         """Once the device has finished. Without drafts this reads no seat, since the next step may have changed it."""
@@ -231,6 +230,5 @@ class Sampler:
             np.array([each[-1] for each in tokens], np.int32),
         )
         self.last_tokens.index_put_((last_seats,), last)
-        if self._processors.penalised[sampling.seats].any():
-            self._processors.count(seats, accepted)
+        self._processors.count(sampling.seats[kept], seats, accepted)
         return tokens, kept

@@ -11,6 +11,7 @@ from pydantic_core import PydanticUndefined, from_json
 
 from inflight.errors import RequestError
 from inflight.params import SamplingParams, follows_model
+from inflight.server.common.fields import ALIASES, NEUTRAL, REFUSED
 
 T = TypeVar("T")
 LongList = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong items would be slow to refuse
@@ -45,6 +46,8 @@ class Body(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
     unsupported: ClassVar[Mapping[str, str]] = {}  # known features that are refused, with what to do instead
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = NEUTRAL
+    aliases: ClassVar[Mapping[str, str]] = {}
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -64,10 +67,26 @@ class Body(BaseModel):
     def _drop_absent(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for name, advice in cls.unsupported.items():
-            if given.get(name):
-                raise RequestError(f"{name} is not supported: {advice}.", name, "unsupported_parameter")
-        return {key: value for key, value in given.items() if value is not None and value != []}
+        present = {key: value for key, value in given.items() if value is not None and value != []}
+        for alias in cls.aliases.keys() & present.keys():
+            _move(present, alias, cls.aliases[alias])
+        for name in sorted(cls.unsupported.keys() & present.keys() - cls.model_fields.keys()):
+            if present[name] not in cls.neutral.get(name, (False, "", {})):
+                raise RequestError(f"{name} is not supported: {cls.unsupported[name]}.", name, "unsupported_parameter")
+        for name in given.keys() - present.keys():
+            if given[name] == [] and name in cls.model_fields and cls.model_fields[name].is_required():
+                raise RequestError(f"{name} is an empty list, and needs at least one item.", name, "empty_array")
+        return present
+
+
+def _move(body: dict[str, Any], alias: str, path: str) -> None:
+    *outer, name = path.split(".")
+    if (value := body.pop(alias)) == "":  # llama.cpp's clients send an empty grammar for none
+        return
+    place = body.setdefault(outer[0], {}) if outer else body
+    if not isinstance(place, dict) or place.get(name) not in (None, value):
+        raise RequestError(f"{alias} is another name for {path}: give only one.", alias)
+    place[name] = value
 
 
 def or_text(convert: Callable[[str], Any], shown: Any = PydanticUndefined) -> BeforeValidator:
@@ -116,6 +135,8 @@ class QueuedBody(ModelBody):
 
 
 class GenerationBody(QueuedBody, SamplingBody):
+    unsupported = REFUSED
+    aliases = ALIASES
     stream: bool = False
 
     def prompt_count(self) -> int:

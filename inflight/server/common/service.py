@@ -76,9 +76,12 @@ class Service:
         self.check_limit("max_stops", len(params.stop), "The number of stops", "stop")
         self.check_limit("max_stops", len(params.stop_token_ids), "The number of stop tokens", "stop_token_ids")
         self.check_limit("max_stop_length", max(map(len, params.stop), default=0), "A stop's length", "stop")
-        if len(params.logit_bias) * body.prompt_count() * params.n > MAX_BIASES:
-            message = f"The entries of logit_bias, times prompts and n, pass the limit of {MAX_BIASES}."
-            raise RequestError(message, "logit_bias", "limit_exceeded")
+        self.check_limit("max_stops", len(params.bad_words), "The number of bad words", "bad_words")
+        self.check_limit("max_stop_length", max(map(len, params.bad_words), default=0), "A word's length", "bad_words")
+        for name in ("logit_bias", "allowed_token_ids"):
+            if len(getattr(params, name)) * body.prompt_count() * params.n > MAX_BIASES:
+                message = f"The entries of {name}, times prompts and n, pass the limit of {MAX_BIASES}."
+                raise RequestError(message, name, "limit_exceeded")
 
 
 def request_options(body: QueuedBody, caller: Caller, answer_id: str) -> RequestOptions:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from inflight.engine.grammars.rules import as_lark
 from inflight.errors import RequestError
 from inflight.server.common.bodies import Body, GenerationBody, ShortList, or_text, parse_json, without_nulls
 from inflight.server.http import Json
@@ -20,14 +21,15 @@ class JsonSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
+    schema_: Json | None = Field(default=None, alias="schema")  # where llama.cpp has it
 
     def constraint(self) -> Json:
         """A misplaced schema is refused: passed over as an unknown key, it would silently constrain nothing."""
-        schema = self.json_schema.schema_ if self.json_schema else None
-        if (schema is None) == (self.type == "json_schema"):
+        schema = self.json_schema.schema_ if self.json_schema else self.schema_
+        if self.type == ("json_schema" if schema is None else "text"):
             places = "response_format.json_schema.schema, or for Responses text.format.schema"
             raise RequestError(f"The type json_schema and a schema go together: put it at {places}.", "response_format")
-        if self.type == "json_object":
+        if self.type == "json_object" and schema is None:
             schema = {"type": "object"}
         return {} if schema is None else {"json_schema": schema}
 
@@ -35,14 +37,22 @@ class ResponseFormat(Body):
 class StructuredOutputs(Body):
     """vLLM's way to ask."""
 
-    unsupported = dict.fromkeys(("grammar", "structural_tag", "json_object"), "use json, regex or choice")
+    unsupported = {
+        "structural_tag": "use tools, or grammar",
+        "whitespace_pattern": "white space is fixed",
+        "disable_additional_properties": "set additionalProperties in the schema",
+    }
     json_: Annotated[Json | None, _SCHEMA_AS_TEXT] = Field(default=None, alias="json")
     regex: str | None = None
     choice: ShortList[str] = []
+    grammar: str | None = None
+    json_object: bool = False
 
     def constraints(self) -> list[Json]:
         choice = "|".join(map(re.escape, self.choice)) if self.choice else None
-        return list(map(without_nulls, [{"json_schema": self.json_}, {"regex": self.regex}, {"regex": choice}]))
+        asked = [{"json_schema": each} for each in (self.json_, {"type": "object"} if self.json_object else None)]
+        grammar = self.grammar and as_lark(self.grammar)
+        return list(map(without_nulls, [*asked, {"regex": self.regex}, {"regex": choice}, {"grammar": grammar}]))
 
 
 class StreamOptions(Body):
@@ -51,9 +61,6 @@ class StreamOptions(Body):
 
 
 class OpenAIBody(GenerationBody):
-    unsupported = dict.fromkeys(
-        ("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "use structured_outputs"
-    )
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
@@ -62,5 +69,5 @@ class OpenAIBody(GenerationBody):
         """The structured output asked for, as arguments of SamplingParams."""
         asked = [each.constraint() for each in (self.response_format, *own)] + self.structured_outputs.constraints()
         if sum(map(bool, asked)) > 1:
-            raise RequestError("Give only one response format, json, regex or choice.", "structured_outputs")
+            raise RequestError("Give only one response format, json, regex, choice or grammar.", "structured_outputs")
         return next(filter(None, asked), {})

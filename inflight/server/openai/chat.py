@@ -3,15 +3,13 @@
 from pydantic import Field
 
 from inflight.engine.outputs import Output, TokenLogprob
-from inflight.errors import RequestError
 from inflight.params import MAX_LOGPROBS
-from inflight.server.common.bodies import Body, LongList, ShortList
+from inflight.server.common.bodies import Body, ShortList
 from inflight.server.common.conversation import Chat
 from inflight.server.common.messages import AnyToolChoice, Message, TemplateVariables, Tool, ToolChoice
 from inflight.server.common.reply import Part, ReplyParser
 from inflight.server.http import Json, new_id
-from inflight.server.openai.bodies import OpenAIBody
-from inflight.server.openai.choices import ChoicesView, finite, token_name
+from inflight.server.openai.choices import ChoicesBody, ChoicesView, finite, token_name
 
 
 class ConversationBody(Body):
@@ -25,22 +23,13 @@ class ConversationBody(Body):
         return self.chat_template_kwargs | own
 
 
-class ChatBody(OpenAIBody, ConversationBody):
-    unsupported = {
-        **OpenAIBody.unsupported,
-        "functions": "use tools",
-        "function_call": "use tool_choice",
-        "audio": "this server gives only text",
-        "web_search_options": "this server fetches nothing",
-    }
+class ChatBody(ChoicesBody, ConversationBody):
     messages: ShortList[Message]
     max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tool_choice: AnyToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    modalities: LongList[str] = []
 
 
 class ChatView(ChoicesView):
@@ -50,8 +39,6 @@ class ChatView(ChoicesView):
 
     def __init__(self, body: ChatBody, model: str, chat: Chat) -> None:
         super().__init__(body, model, chat)
-        if other := set(body.modalities) - {"text"}:
-            raise RequestError(f"The modality {min(other):.40} is not supported: only text is.", "modalities")
         tools = [tool.function for tool in body.tools]
         self._turn = chat.turn(
             body.messages, tools, body.tool_choice, body.parallel_tool_calls, body.constraint(), body.variables()
@@ -60,6 +47,7 @@ class ChatView(ChoicesView):
         self.params = self._turn.constraint | {
             "max_tokens": body.max_completion_tokens or body.max_tokens,
             "logprobs": body.top_logprobs if body.logprobs or body.top_logprobs else None,
+            "prompt_logprobs": body.prompt_logprobs,
         }
         self._parsers: dict[int, ReplyParser] = {}
 
@@ -82,7 +70,10 @@ class ChatView(ChoicesView):
             message["content"] = ""
         logprobs = None if self.params["logprobs"] is None else {"content": map(self._logprob, delta.logprobs)}
         key = "delta" if streamed else "message"
-        return {"index": delta.index, key: message, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": delta.index, key: message, "logprobs": logprobs, "finish_reason": reason} | self._ids(delta)
+
+    def about_prompt(self, delta: Output) -> Json:
+        return self._prompt_report(delta)
 
     def is_verbatim(self, index: int) -> bool:
         return self._parsers[index].is_verbatim

@@ -10,8 +10,7 @@ from inflight.engine.outputs import Output, TokenLogprob
 from inflight.errors import RequestError
 from inflight.server.common.conversation import Chat
 from inflight.server.http import Json
-from inflight.server.openai.bodies import OpenAIBody
-from inflight.server.openai.choices import ChoicesView, finite, token_name
+from inflight.server.openai.choices import ChoicesBody, ChoicesView, finite, token_name
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 Prompts = SkipValidation[str | list[int] | list[str] | list[list[int]]]  # see `listed_prompts`
@@ -25,8 +24,7 @@ def listed_prompts(given: Any, name: str) -> list[Prompt]:
     return prompts
 
 
-class CompletionBody(OpenAIBody):
-    unsupported = {**OpenAIBody.unsupported, "suffix": "put the model's own fill-in-the-middle tokens in the prompt"}
+class CompletionBody(ChoicesBody):
     prompt: Prompts
     max_tokens: int | None = None
     echo: bool = False
@@ -49,26 +47,28 @@ class CompletionView(ChoicesView):
             raise RequestError("best_of is not supported: ask for n choices with logprobs, and pick one.", "best_of")
         given = listed_prompts(body.prompt, "prompt")
         self.prompts = [self.frontend.encode(prompt, body.add_special_tokens) for prompt in given]
-        default_max_tokens = max(DEFAULT_MAX_TOKENS, body.sampling.min_tokens)
+        default_max_tokens = body.max_completion_tokens or max(DEFAULT_MAX_TOKENS, body.sampling.min_tokens)
+        alternatives = body.prompt_logprobs, body.logprobs if body.echo else None
         self.params = body.constraint() | {
             "max_tokens": default_max_tokens if body.max_tokens is None else body.max_tokens,
             "logprobs": body.logprobs,
-            "prompt_logprobs": body.logprobs if body.echo else None,
+            "prompt_logprobs": max((each for each in alternatives if each is not None), default=None),
         }
         if body.logprobs is not None:
             self._spelling = self.frontend.tokenizer.spelling
-        self.echoes = body.echo
+        self.echoes |= body.echo
         self._echoes = [it if isinstance(it, str) else self.frontend.tokenizer.decode(it) for it in given if body.echo]
         self._offsets: dict[int, int] = {}  # by choice: the characters that its logprobs have covered
-        self._echoed: set[int] = set()
+        self._begun: set[int] = set()
 
     def choice(self, delta: Output, streamed: bool) -> Json:
-        text = delta.text
-        if echoes := self.body.echo and delta.index not in self._echoed:
-            self._echoed.add(delta.index)
+        text, is_first = delta.text, delta.index not in self._begun
+        self._begun.add(delta.index)
+        if echoes := self.body.echo and is_first:
             text = self._echoes[delta.index // self.body.n] + text
         logprobs = None if self.body.logprobs is None else self._logprobs(delta, echoes)
-        return {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        choice = {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        return choice | self._ids(delta) | (self._prompt_report(delta) if is_first else {})
 
     def _logprobs(self, delta: Output, echoes: bool) -> Json:
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
@@ -97,7 +97,7 @@ class CompletionView(ChoicesView):
             table["tokens"].append(token_name(spelling(chosen.token)))
             table["token_logprobs"].append(finite(chosen.value))
             top: dict[str, float] = {}
-            for token, value in (*chosen.top, (chosen.token, chosen.value)):
+            for token, value in (*chosen.top[: self.body.logprobs], (chosen.token, chosen.value)):
                 top.setdefault(token_name(spelling(token)), finite(value))
             table["top_logprobs"].append(top)
             table["text_offset"].append(offset)

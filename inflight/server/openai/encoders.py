@@ -15,6 +15,7 @@ from inflight.engine.frontend.encoders import Embedding, EncoderFrontend, Encodi
 from inflight.engine.frontend.frontend import RequestOptions
 from inflight.engine.outputs import Output
 from inflight.server.common.bodies import Body, QueuedBody, ShortList
+from inflight.server.common.fields import NEUTRAL, REFUSED_BY_ENCODERS
 from inflight.server.common.service import Service, request_options
 from inflight.server.http import Json, JsonResponse, Route, ending_with_client, new_id
 from inflight.server.openai.completions import Prompts, listed_prompts
@@ -23,6 +24,8 @@ WINDOW_BYTES = 2048
 
 
 class EncoderBody(QueuedBody):
+    unsupported = REFUSED_BY_ENCODERS
+    neutral = NEUTRAL | {"add_special_tokens": (True,)}
     overflow: Overflow = "refuse"
     # Other servers' ways to ask for truncation. The second also names a length, or -1 for the window.
     truncate: bool = False
@@ -104,6 +107,7 @@ class RerankBody(EncoderBody):
 
 def routes(service: Service) -> list[Route]:
     bodies: dict[str, type[EncoderBody]] = {"/v1/embeddings": EmbeddingsBody, "/v1/rerank": RerankBody}
+    bodies |= dict.fromkeys(("/rerank", "/v2/rerank"), RerankBody)  # for Jina's and Cohere's clients
     return [Route("POST", path, partial(_respond, service, body), body) for path, body in bodies.items()]
 
 

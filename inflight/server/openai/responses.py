@@ -9,6 +9,7 @@ from inflight.engine.outputs import Output
 from inflight.errors import InflightError, RequestError
 from inflight.server.common.bodies import Body, LongList, ShortList, or_text
 from inflight.server.common.conversation import Chat
+from inflight.server.common.fields import STATELESS
 from inflight.server.common.messages import (
     AnyToolChoice,
     Content,
@@ -27,7 +28,6 @@ from inflight.server.http import Json, encode, new_id
 from inflight.server.openai.bodies import JsonSchema, OpenAIBody, ResponseFormat
 from inflight.server.openai.errors import error_body
 
-STATELESS = "this server stores nothing, so resend the whole history in input"
 ECHOED = {"instructions", "max_output_tokens", "tools", "parallel_tool_calls", "metadata", "temperature", "top_p"}
 
 
@@ -54,16 +54,12 @@ class TextFormat(JsonSchema):
 
 
 class TextOptions(Body):
+    unsupported = {"verbosity": "say so in the prompt"}
     format: TextFormat = TextFormat()
 
 
 class ResponsesBody(OpenAIBody):
-    unsupported = {
-        **OpenAIBody.unsupported,
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), STATELESS),
-        "background": "wait for the answer, or stream it",
-        "top_logprobs": "use /v1/chat/completions for logprobs",
-    }
+    unsupported = {**OpenAIBody.unsupported, "prompt": STATELESS}
     input: Annotated[ShortList[Item], or_text(lambda text: [{"role": "user", "content": text}], str | list[Item])]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)

@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from inflight.errors import RequestError
 from inflight.server.common.bodies import LongList, ModelBody, ShortList
+from inflight.server.common.fields import REFUSED
 from inflight.server.common.messages import Message
 from inflight.server.common.service import Service
 from inflight.server.http import Json, JsonResponse, Route
@@ -17,12 +18,16 @@ MAX_CHARACTERS = 500_000
 
 
 class TokenizeBody(ModelBody, ConversationBody):
+    unsupported = {name: REFUSED[name] for name in ("chat_template", "documents")} | {
+        "return_token_strs": "send the tokens to /detokenize"
+    }
     prompt: str | None = None
     messages: ShortList[Message] = []
     add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
 
 
 class DetokenizeBody(ModelBody):
+    unsupported = {"skip_special_tokens": "leave those tokens out"}
     tokens: LongList[int] = []
 
 

@@ -1,5 +1,7 @@
 """The runner's sampling, driven by hand and compared with transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -205,3 +207,21 @@ def test_drafts_change_nothing_but_the_number_of_steps(runner, monkeypatch, slic
 
 def test_no_draft_is_accepted_under_a_grammar(runner):
     assert generate(runner, [request()], 4, draft=lambda *_: [63, 63], masks={0: mask(63)})[2] == 4
+
+
+@pytest.mark.parametrize("drafting", [False, True])
+def test_bad_words_are_banned_as_transformers_bans_them_also_after_a_pause(runner, tiny_model, drafting):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
+
+    def expected(words):
+        options = {"bad_words_ids": words or None, "do_sample": False, "max_new_tokens": 12, "eos_token_id": None}
+        return model.generate(torch.tensor([PROMPT]), **options)[0, len(PROMPT) :].tolist()
+
+    words = []
+    for start, end in (0, 1), (2, 4), (5, 9):  # each is what the model would otherwise say
+        words.append(expected(words)[start:end])
+    wanted = expected(words)
+    banning = replace(request(), bad_endings={tuple(word[:-1]): word[-1:] for word in words})
+    draft = lambda _, tokens: wanted[len(tokens) : len(tokens) + 3] if drafting else ()  # noqa: E731
+    for output in (), wanted[:7]:
+        assert generate(runner, [banning], 12, output, draft)[0] == [wanted]

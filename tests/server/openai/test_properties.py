@@ -65,6 +65,7 @@ def test_the_streamed_answer_joined_equals_the_unstreamed_one(tiny, request_):
 @given(text=TEXT, options=OPTIONS, constraint=CONSTRAINT)
 def test_a_response_is_the_same_streamed_unstreamed_and_as_a_chat(tiny, text, options, constraint):
     body = options | constraint | {"n": 1, "max_output_tokens": options["max_tokens"]}
+    body.pop("logprobs", None)
     deltas = [each["delta"] for each in tiny.stream(RESPONSES, input=text, **body) if "delta" in each]
     whole = tiny.post(RESPONSES, input=text, **body)["output"][0]["content"][0]["text"]
     assert (
