@@ -10,6 +10,7 @@ from torch import Tensor
 from inflight.check.subject import FP8, Rows
 from inflight.kernels.gpu.absent import GPUS, absent_gpu, usage
 from inflight.kernels.gpu.backend import TritonKernels
+from inflight.kernels.gpu.device import REGISTERS
 from inflight.kernels.interface import Draw, KernelOptions
 from inflight.kernels.reference_checks import MIXED
 from inflight.kernels.synthetic import SyntheticBatches
@@ -20,6 +21,7 @@ from inflight.models.loading import build_decoder
 from inflight.models.shapes import SHAPES
 
 META = torch.device("meta")
+LIMITED_SPILL = 256  # bytes, for a tile that was timed with fewer registers than it could use
 LARGE = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 56}
 SMALL = {
     "num_attention_heads": 9,
@@ -40,6 +42,7 @@ MINILM = {"num_attention_heads": 12, "num_key_value_heads": 12, "head_dim": 32, 
 VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "8B": ({}, {}),
     "8B, fp8": ({}, FP8),
+    "8B, fp8 cache": ({}, {"kv_cache_dtype": "fp8"}),
     "8B, windowed": (WINDOWED, {}),
     "8B, batch-invariant": ({}, {"batch_invariant": True}),
     "70B's widths, heads in sevens, fp8, batch-invariant": (LARGE, FP8 | {"batch_invariant": True}),
@@ -75,7 +78,7 @@ def compile_kernels(capability: int) -> Rows:
     base = SHAPES["llama-3.1-8b"] | {"head_dim": 128}
     with absent_gpu(capability) as gpu:
         for variant, (changes, options) in VARIANTS.items():
-            if capability < 89 and "quantization" in options:
+            if capability < 89 and "kv_cache_dtype" in options:
                 continue
             known = len(gpu.compiled)
             kernels = TritonKernels(replace(KernelOptions(device=META, dtype=torch.bfloat16), **options), gpu)
@@ -83,8 +86,9 @@ def compile_kernels(capability: int) -> Rows:
             for name, binary in list(gpu.compiled.values())[known:]:
                 used = usage(name, binary)
                 wide = capability == 90 and name.startswith(("attention 128", "attention 64"))
+                limited = (binary.metadata.maxnreg or REGISTERS) < REGISTERS
                 faults = {
-                    "spills registers": used.spilled_bytes > 0,
+                    "spills registers": used.spilled_bytes > limited * LIMITED_SPILL,
                     "too much shared memory": used.shared_bytes > 1024 * GPUS[capability][1],
                     "no wgmma": wide and used.matrix_instruction != "wgmma",
                 }

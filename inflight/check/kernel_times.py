@@ -91,19 +91,19 @@ def tiles(subject: Subject) -> Rows:
 
     from inflight.kernels.gpu.backend import TritonKernels
     from inflight.kernels.gpu.device import TileShape, find_gpu
-    from inflight.kernels.gpu.plan import usual_tiles
+    from inflight.kernels.gpu.tiles import usual_tiles
 
     gpu = find_gpu(subject.device)
     sharing, context, generation = TILE_CASES
     for variant, changes in subject.precisions().items():
         model = subject.one_layer(**changes)
-        wide, narrow = usual_tiles(gpu, _shape(model), model.kernels.options.dtype)
+        wide, narrow = usual_tiles(gpu, _shape(model), model.kernels.options)
         trials = [
             (f"64 sharing 4096, read once: {on}", sharing, replace(gpu, shares_prefixes=on)) for on in (True, False)
         ]
-        for tile in wide, *map(TileShape._make, WIDE_TILES):
+        for tile in wide, *(TileShape(*each) for each in WIDE_TILES):
             trials.append((f"context 4 x 2048, {tuple(tile)}", context, replace(gpu, tiles=(tile, narrow))))
-        for tile in narrow, *map(TileShape._make, NARROW_TILES):
+        for tile in narrow, *(TileShape(*each) for each in NARROW_TILES):
             trials.append((f"generation 256 x 1024, {tuple(tile)}", generation, replace(gpu, tiles=(wide, tile))))
         for case, spans, other in trials:
             try:

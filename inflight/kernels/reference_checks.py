@@ -17,6 +17,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 QUANTIZED_TOLERANCE = 0.15
 FEW = 256  # a size for the side of a test matrix that no kernel is specialised on
 FP8_CACHE_TOLERANCE = 3e-2  # the reference's cache is rounded too, but a near tie may go the other way
+FP8_QUERY_TOLERANCE = 0.1  # with FP8 weights too, a backend may round queries. That gives about 0.03
 
 # Every path of attention: a long sequence, five that share its prefix, drafts, block edges, a context and a chunk.
 MIXED = (
@@ -25,8 +26,9 @@ MIXED = (
     Span(29, 4),
     *(Span(cached, 1) for cached in (0, 15, 16, 63, 64)),
     Span(0, 50),
-    Span(100, 29),
+    Span(600, 29),
 )
+WIDEST_WINDOW = 560  # the five still fit in it, and the chunk does not
 
 
 class ReferenceChecks:
@@ -97,6 +99,7 @@ class ReferenceChecks:
             self.kernels.allocate(shape, batches.blocks),
             self.reference.allocate(shape, batches.blocks),
         )
+        attention = replace(attention, window=min(attention.window, WIDEST_WINDOW))
         window, unwritten = attention.window, torch.nan if self.kernels.ignores_nan else 100
         for batch, factor in (
             (batches.everything(), unwritten),
@@ -118,7 +121,8 @@ class ReferenceChecks:
             self.reference.attend(qkv, attention, reference_plan),
         )
         real = len(qkv) - padding
-        return self._error(ours[:real], theirs[:real], FP8_CACHE_TOLERANCE if fp8 else 0)
+        tolerance = FP8_QUERY_TOLERANCE if self.options.quantization else FP8_CACHE_TOLERANCE
+        return self._error(ours[:real], theirs[:real], tolerance if fp8 else 0)
 
     def sample(self, vocabulary: int) -> float:
         """The number of rows that draw another token than the reference does, doubled."""

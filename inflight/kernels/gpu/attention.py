@@ -8,13 +8,14 @@ from torch import Tensor
 
 from inflight.kernels.gpu.cache import GpuCache
 from inflight.kernels.gpu.device import REGISTERS, Gpu
+from inflight.kernels.gpu.fp8 import scale_rows
 from inflight.kernels.gpu.plan import Launch, Split
 from inflight.kernels.interface import Attention, CacheShape
 
 UNBOUNDED = 1 << 30
 LOG2_E = math.log2(math.e)
 NOTHING = tl.constexpr(-1e30)  # the largest score before any is seen; finite, so that differences are not NaN
-MERGED_HEADS = 4
+MERGED_HEADS, MERGES_PER_PROCESSOR = 4, 6
 
 
 @triton.jit
@@ -22,15 +23,44 @@ def _rows(
     tokens: tl.tensor, item: tl.tensor, GROUP: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The token (or -1) and the query head of each row of an item's tile."""
-    rows = item * (TOKENS * GROUP) + tl.arange(0, ROWS)
-    token = tl.load(tokens + rows // GROUP, rows < (item + 1) * (TOKENS * GROUP), -1)
-    return token, tl.program_id(0) * GROUP + rows % GROUP
+    rows = (item * (TOKENS * GROUP) + tl.arange(0, ROWS)).to(tl.uint32)  # divides in fewer registers
+    token = tl.load(tokens + rows // GROUP, tl.arange(0, ROWS) < TOKENS * GROUP, -1)
+    return token, tl.program_id(0) * GROUP + (rows % GROUP).to(tl.int32)
+
+
+@triton.jit
+def _places(
+    blocks: tl.tensor, columns: tl.tensor, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    """Where each column's key or value begins in the cache, for this program's KV head."""
+    page = (blocks * KV_HEADS + tl.program_id(0)).to(tl.uint32)  # 2**32 heads would fill any GPU with one layer
+    return (page * BLOCK + columns.to(tl.uint32) % BLOCK).to(tl.int64)[:, None] * DIM
+
+
+@triton.jit
+def _scores(query: tl.tensor, key: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and what each row of them must still be multiplied by."""
+    scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee")
+    if softcap is not None:
+        scores = 1 - 2 / (1 + tl.exp(scores * (2 * scale / softcap)[:, None]))  # tanh
+        scale = tl.zeros_like(scale) + softcap
+    return scores, scale
+
+
+@triton.jit
+def _softmax(
+    scores: tl.tensor, factor: tl.tensor, largest: tl.tensor, total: tl.tensor, result: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """These columns' shares, and the running values, all relative to the largest score so far."""
+    previous, largest = largest, tl.maximum(largest, tl.max(scores, 1) * factor)
+    shares, kept = tl.exp2(scores * factor[:, None] - largest[:, None]), tl.exp2(previous - largest)
+    return shares, largest, total * kept + tl.sum(shares, 1), result * kept[:, None]
 
 
 @triton.jit(do_not_specialize=["table_width", "window", "ahead"], do_not_specialize_on_alignment=["count"])
 def attention_kernel(
     qkv: tl.tensor,  # [tokens, KV_HEADS * (GROUP + 2), DIM]
-    keys: tl.tensor,  # [blocks, BLOCK, KV_HEADS, DIM]
+    keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, DIM]
     values: tl.tensor,  # like keys
     out: tl.tensor,  # [tokens, KV_HEADS * GROUP, DIM]
     positions: tl.tensor,  # [tokens]
@@ -54,16 +84,22 @@ def attention_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    WINDOWED: tl.constexpr = False,  # the blocks behind the window may hold anything, so they are not read
+    UNMASKED: tl.constexpr,  # these two are of the Launch
+    FP8_QUERIES: tl.constexpr,
+    WINDOWED: tl.constexpr,  # the blocks behind the window may hold anything, so they are not read
 ) -> None:
     """Online softmax over one KV head and one item at a time.
 
     A tile's rows are the GROUP query heads of each of the item's tokens, so K and V are read once for all of them.
-    Its columns start at multiples of COLUMNS in absolute position, whatever the item.
+    Its columns start at multiples of COLUMNS in absolute position, whatever the item. Those that every row sees
+    may come first, in a loop with no masks; the second loop takes what lies before and after them.
     """
-    kv_head = tl.program_id(0)
-    dims = tl.arange(0, PADDED_DIM)[None, :]
-    for item in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
+    # FP8 widens to float16 in one instruction, and to bfloat16 in several.
+    HALF: tl.constexpr = keys.dtype.element_ty == tl.float8e4nv and qkv.dtype.element_ty == tl.bfloat16
+    wide: tl.constexpr = tl.float16 if HALF else qkv.dtype.element_ty
+    offsets, dims = tl.arange(0, COLUMNS), tl.arange(0, PADDED_DIM)[None, :]
+    # Most programs have one item, so whatever was hoisted out of this loop would only take up registers.
+    for item in tl.range(tl.program_id(1), tl.load(count), tl.num_programs(1), disable_licm=True):
         fields = items + item * 6
         token, head = _rows(tokens, item, GROUP, TOKENS, ROWS)
         position = tl.load(positions + tl.where(token >= 0, token, tl.load(tokens + item * TOKENS)))
@@ -77,34 +113,45 @@ def attention_kernel(
 
         source = qkv + (token.to(tl.int64) * (KV_HEADS * (GROUP + 2)) + head)[:, None] * DIM
         query = tl.load(source + dims, (token >= 0)[:, None] & (dims < DIM), 0.0)
-        if keys.dtype.element_ty == tl.float8e4nv and query.dtype == tl.bfloat16:
-            query = query.to(tl.float16)  # which FP8 widens to in one instruction
+        scales = tl.zeros((ROWS,), tl.float32) + scale
+        if FP8_QUERIES:
+            rounded, units = scale_rows(query.to(tl.float32))
+            query, scales = rounded.to(tl.float8e4nv), scales * units
+        else:
+            query = query.to(wide)
         table = tables + tl.load(fields).to(tl.int64) * table_width
         largest = tl.full((ROWS,), NOTHING, tl.float32)
         total = tl.zeros((ROWS,), tl.float32)
         result = tl.zeros((ROWS, PADDED_DIM), tl.float32)
-        for start in range(begin, end, COLUMNS):
-            columns = start + tl.arange(0, COLUMNS)
-            unsigned = columns.to(tl.uint32)  # divides by a shift
-            slot = tl.load(table + unsigned // BLOCK, columns < end, 0).to(tl.uint32) * BLOCK + unsigned % BLOCK
-            place = slot.to(tl.int64)[:, None] * (KV_HEADS * DIM) + (kv_head * DIM + dims)
-            written = (columns < end)[:, None] & (dims < DIM)
+        clear, skipped = begin, 0  # every row sees `skipped` columns from `clear` on
+        if UNMASKED:
             if WINDOWED:
-                written &= (columns > earliest - window)[:, None]
-            key = tl.load(keys + place, written, 0.0).to(query.dtype)
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-            factor = scale
-            if softcap is not None:
-                scores = 1 - 2 / (1 + tl.exp(scores * (2 * scale / softcap)))  # tanh
-                factor = softcap
-            if (start + COLUMNS > tl.minimum(end, earliest + ahead)) | (start <= latest - window):
-                seen = columns[None, :] < tl.minimum(end, position + ahead)[:, None]
-                scores = tl.where(seen & (columns[None, :] > (position - window)[:, None]), scores, -float("inf"))
-            previous, largest = largest, tl.maximum(largest, tl.max(scores, 1) * factor)
-            shares, kept = tl.exp2(scores * factor - largest[:, None]), tl.exp2(previous - largest)
-            total = total * kept + tl.sum(shares, 1)
-            value = tl.load(values + place, written, 0.0).to(query.dtype)
-            result = tl.dot(shares.to(query.dtype), value, result * kept[:, None], input_precision="ieee")
+                clear = tl.cdiv(tl.maximum(begin, latest + 1 - window), COLUMNS) * COLUMNS
+            skipped = tl.maximum(tl.minimum(end, earliest + ahead) - clear, 0) // COLUMNS * COLUMNS
+            for start in range(clear, clear + skipped, COLUMNS):
+                columns = tl.multiple_of(start, COLUMNS) + offsets
+                place = _places(tl.load(table + columns.to(tl.uint32) // BLOCK), columns, KV_HEADS, BLOCK, DIM) + dims
+                scores, factor = _scores(query, tl.load(keys + place, dims < DIM, 0.0), scales, softcap)
+                shares, largest, total, result = _softmax(scores, factor, largest, total, result)
+                value = tl.load(values + place, dims < DIM, 0.0).to(wide)
+                result = tl.dot(shares.to(wide), value, result, input_precision="ieee")
+        for unskipped in range(begin, end - skipped, COLUMNS):
+            start = unskipped + (tl.where(unskipped >= clear, skipped, 0) if WINDOWED else skipped)
+            columns = tl.multiple_of(start, COLUMNS) + offsets
+            blocks = tl.load(table + columns.to(tl.uint32) // BLOCK, offsets < end - start, 0)
+            place = _places(blocks, columns, KV_HEADS, BLOCK, DIM) + dims
+            written = (offsets < end - start)[:, None] & (dims < DIM)
+            seen = offsets[None, :] < (tl.minimum(end, position + ahead) - start)[:, None]
+            if WINDOWED:
+                written &= (offsets > earliest - window - start)[:, None]
+                seen &= offsets[None, :] > (position - window - start)[:, None]
+            # A key past the end spoils only its own scores, which are replaced. A NaN value would spoil the sum.
+            key = tl.load(keys + place, written if WINDOWED else dims < DIM, 0.0)
+            scores, factor = _scores(query, key, scales, softcap)
+            scores = tl.where(seen, scores, -float("inf"))
+            shares, largest, total, result = _softmax(scores, factor, largest, total, result)
+            value = tl.load(values + place, written, 0.0).to(wide)
+            result = tl.dot(shares.to(wide), value, result, input_precision="ieee")
 
         result *= (1 / tl.maximum(total, 1e-30))[:, None]
         # The minimum is always `item`. The compiler cannot know that, so it computes the rows again here, instead of
@@ -120,21 +167,23 @@ def attention_kernel(
             tl.store(weights + partial, largest + tl.log2(total), token >= 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["count"])
 def merge_kernel(
     out: tl.tensor,  # [tokens, HEADS, DIM]
-    starts: tl.tensor,  # these three are of a Split
+    starts: tl.tensor,  # these five are of a Split
     results: tl.tensor,
     weights: tl.tensor,
+    tokens: tl.tensor,
+    count: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
     """The weighted mean of a token's partial results, for ROWS heads. Eight are read at once, to hide the latency."""
-    token = tl.program_id(0)
-    first, end = tl.load(starts + token), tl.load(starts + token + 1)
-    if end - first > 1:
+    for index in range(tl.program_id(0), tl.load(count), tl.num_programs(0)):
+        token = tl.load(tokens + index)
+        first, end = tl.load(starts + token), tl.load(starts + token + 1)
         heads, dims = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
         largest = tl.full((ROWS,), NOTHING, tl.float32)
         total = tl.zeros((ROWS,), tl.float32)
@@ -178,7 +227,7 @@ def attend(
         launch.items,
         launch.tokens,
         launch.total,
-        *split,
+        *split[:3],
         tables.stride(0),
         attention.window or UNBOUNDED,
         1 if attention.causal else UNBOUNDED,
@@ -192,14 +241,15 @@ def attend(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         PADDED_DIM=padded_dim(shape),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        maxnreg=REGISTERS,
-        **({"WINDOWED": True} if attention.window else {}),
+        UNMASKED=launch.unmasked,
+        FP8_QUERIES=launch.fp8_queries,
+        WINDOWED=attention.window > 0,
+        **tile.options,
     )
 
 
 def merge(gpu: Gpu, out: Tensor, shape: CacheShape, split: Split) -> None:
-    grid = len(split.starts) - 1, triton.cdiv(shape.heads, MERGED_HEADS)
+    each = triton.cdiv(shape.heads, MERGED_HEADS)
+    grid = min(len(split.tokens), triton.cdiv(gpu.processors * MERGES_PER_PROCESSOR, each)), each
     sizes = shape.heads, shape.head_dim, MERGED_HEADS, padded_dim(shape)
     gpu.launch(merge_kernel, grid, out, *split, *sizes, maxnreg=REGISTERS)

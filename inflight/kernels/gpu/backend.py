@@ -56,7 +56,7 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
         return 2 * shape.layers * shape.block_size * shape.kv_heads * shape.head_dim * self._cache_dtype.itemsize
 
     def allocate(self, shape: CacheShape, blocks: int) -> GpuCache:
-        size = blocks, shape.block_size, shape.kv_heads, shape.head_dim
+        size = blocks, shape.kv_heads, shape.block_size, shape.head_dim
         keys, values = (
             [torch.empty(size, dtype=self._cache_dtype, device=self.options.device) for _ in range(shape.layers)]
             for _ in range(2)
@@ -64,8 +64,8 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
         return GpuCache(shape, keys, values)
 
     def plan(self, batch: Batch, cache: GpuCache, group: int = 0, window: int = 0) -> TritonPlan:
-        planner = AttentionPlanner(self.gpu, batch, batch.block_tables[group], window, cache.shape, self.options.dtype)
-        return TritonPlan(batch, cache, group, planner.plan(self.options.batch_invariant))
+        planner = AttentionPlanner(self.gpu, batch, batch.block_tables[group], window, cache.shape, self.options)
+        return TritonPlan(batch, cache, group, planner.plan())
 
     def embed(self, token_ids: Tensor, table: GpuMatrix) -> Tensor:
         return table.weight.index_select(0, token_ids)

@@ -14,14 +14,14 @@ from inflight.kernels.interface import Attention, CacheShape
 @dataclass(frozen=True)
 class GpuCache:
     shape: CacheShape
-    keys: list[Tensor]  # for each layer [blocks, block_size, kv_heads, head_dim]; FP8 ones have a scale of 1
+    keys: list[Tensor]  # for each layer [blocks, kv_heads, block_size, head_dim]; FP8 ones have a scale of 1
     values: list[Tensor]  # like keys
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def write_kv_kernel(
     qkv: tl.tensor,  # [tokens, HEADS + 2 * KV_HEADS, DIM]
-    keys: tl.tensor,  # [slots, KV_HEADS, DIM]
+    keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, DIM]
     values: tl.tensor,  # like keys
     positions: tl.tensor,  # [tokens]
     slots: tl.tensor,  # [tokens]
@@ -33,6 +33,7 @@ def write_kv_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -63,7 +64,7 @@ def write_kv_kernel(
     tl.store(source + high, second, inside & is_query)
     if keys.dtype.element_ty == tl.float8e4nv:
         first, second = saturate(first), saturate(second)
-    place = (slot.to(tl.int64) * KV_HEADS + (head - HEADS) % KV_HEADS) * DIM
+    place = (((slot // BLOCK).to(tl.int64) * KV_HEADS + (head - HEADS) % KV_HEADS) * BLOCK + slot % BLOCK) * DIM
     tl.store(keys + place + low, first, inside & ~is_query & ~is_value)
     tl.store(keys + place + high, second, inside & ~is_query & ~is_value)
     tl.store(values + place + low, first, inside & is_value)
@@ -97,6 +98,7 @@ def write_kv(gpu: Gpu, qkv: Tensor, attention: Attention, positions: Tensor, slo
         HEADS=shape.heads,
         KV_HEADS=shape.kv_heads,
         DIM=shape.head_dim,
+        BLOCK=shape.block_size,
         ROWS=rows,
         COLUMNS=columns,
     )

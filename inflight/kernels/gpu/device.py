@@ -14,12 +14,22 @@ REGISTERS = 255  # without a stated limit, ptxas spills a little to reach a roun
 
 
 class TileShape(NamedTuple):
-    """The tile of the attention kernel, and how it is launched."""
+    """A kernel's tile, and how it is launched."""
 
-    rows: int  # a row is one query head of one token
-    columns: int  # positions read at a time
+    rows: int  # in attention, a row is one query head of one token
+    columns: int  # in attention, the positions read at a time
     warps: int
     stages: int  # reading the block table takes half, so 5 keep two tiles of K and V on their way and 3 keep one
+    registers: int = REGISTERS  # the most for a thread
+
+    @property
+    def resident(self) -> int:
+        """The programs that a multiprocessor has registers for, up to the 8 that keep its memory reads busy."""
+        return min(65536 // (32 * self.warps * self.registers), 8)
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Gpu:
     elements: int = 2048  # that a program of an elementwise kernel takes
     # These two are for `inflight check` to time the alternatives.
     shares_prefixes: bool = True
-    tiles: tuple[TileShape, TileShape] | None = None  # wide and narrow, in place of the usual ones
+    tiles: tuple[TileShape, TileShape] | None = None  # for contexts and generation, in place of the usual ones
 
     def launch(self, kernel: Any, grid: Grid, *arguments: Any, **constants: Any) -> None:
         """Every launch goes through here. A grid depends on tensors' shapes only, so that a graph can freeze it."""

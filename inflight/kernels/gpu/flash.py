@@ -56,8 +56,8 @@ class FlashKernels(TritonKernels):
         batch, cache, _, paging = plan
         return self._attend(
             split_heads(qkv, cache.shape)[0],
-            cache.keys[attention.layer],
-            cache.values[attention.layer],
+            cache.keys[attention.layer].transpose(1, 2),  # the library follows every stride but the last
+            cache.values[attention.layer].transpose(1, 2),
             cu_seqlens_q=batch.query_starts,
             max_seqlen_q=len(qkv),  # a bound, since a graph would freeze the true value
             softmax_scale=attention.scale,

@@ -22,6 +22,13 @@ def saturate(x: tl.tensor) -> tl.tensor:
     return x
 
 
+@triton.jit
+def scale_rows(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Float32 rows, each stretched over FP8's range and ready to be stored so, and the scale of each."""
+    scales = tl.maximum(tl.max(tl.abs(x), 1), 1e-12) / LARGEST
+    return saturate(x * (1 / scales)[:, None]), scales
+
+
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     """[outputs, inputs] as FP8, and a float32 scale for each output."""
     scales = weight.abs().amax(dim=1, keepdim=True).float().clamp_(min=1e-12) / LARGEST.value

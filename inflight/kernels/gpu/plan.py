@@ -16,11 +16,11 @@ from torch import Tensor
 
 from inflight.kernels.batch import Batch
 from inflight.kernels.gpu.device import Gpu, TileShape
-from inflight.kernels.interface import CacheShape
+from inflight.kernels.gpu.tiles import rounds_queries, usual_tiles
+from inflight.kernels.interface import CacheShape, KernelOptions
 
 SHORT = 8  # an entry of this many tokens or fewer, such as one with drafts, counts as generation
-SHORTEST_PIECE = 128
-PROGRAMS_PER_PROCESSOR = 2  # that generation aims for; as many as fit at once
+SHORTEST_PIECE = 2  # in tiles
 
 SHARING_TOKENS = 32  # in a step, below which finding prefixes costs more than it saves
 SHARERS = 4  # fewer are left to the L2 cache
@@ -40,6 +40,8 @@ class Launch(NamedTuple):
     tokens: Tensor  # [items, tokens an item], -1 for none
     total: Tensor  # [1], the items that are real
     programs: int
+    unmasked: bool = False  # the positions that all of an item's tokens see get a loop of their own, with no masks
+    fp8_queries: bool = False
 
 
 class Split(NamedTuple):
@@ -48,32 +50,26 @@ class Split(NamedTuple):
     starts: Tensor  # [generating tokens + 1], where each one's begin
     results: Tensor  # [partials, heads, head_dim], float32
     weights: Tensor  # [partials, heads], log2 of the softmax's denominator
-
-
-def usual_tiles(gpu: Gpu, shape: CacheShape, dtype: torch.dtype) -> tuple[TileShape, TileShape]:
-    """The wide tile and the narrow one. `inflight check --compile` shows that they fit, with no register spilled."""
-    least = max(16, 1 << (shape.heads // shape.kv_heads - 1).bit_length())
-    large_heads = shape.head_dim > 128
-    if dtype == torch.float32:  # no tensor cores
-        return (TileShape(least, 16 if large_heads else 32, 8, 2),) * 2
-    if large_heads:
-        return TileShape(max(least, 64), 32, 8, 3), TileShape(least, 32, 4, 5)
-    return TileShape(max(least, 128), 64 if gpu.capability == 90 else 32, 8, 5), TileShape(least, 64, 4, 5)
+    tokens: Tensor  # [generating tokens], first those that have several
+    total: Tensor  # [1], how many have several
 
 
 class AttentionPlanner:
     def __init__(
-        self, gpu: Gpu, batch: Batch, tables: Tensor, window: int, shape: CacheShape, dtype: torch.dtype
+        self, gpu: Gpu, batch: Batch, tables: Tensor, window: int, shape: CacheShape, options: KernelOptions
     ) -> None:
         self.gpu, self.batch, self.tables, self.window, self.shape = gpu, batch, tables, window, shape
-        self.wide, self.narrow = gpu.tiles or usual_tiles(gpu, shape, dtype)
+        self.wide, self.narrow = gpu.tiles or usual_tiles(gpu, shape, options)
+        self.batch_invariant, self.fp8_queries = options.batch_invariant, rounds_queries(gpu, shape, options)
+        crowded = shape.head_dim > 128 and options.kv_cache_dtype == "fp8"  # a second loop would spill registers
+        self.unmasked = not options.batch_invariant and not crowded
         self.wide_tokens = self.wide.rows // (shape.heads // shape.kv_heads)
         self.ends = batch.query_starts[1:]
         self.counts = self.ends - batch.query_starts[:-1]
 
-    def plan(self, batch_invariant: bool) -> tuple[list[Launch], Split]:
+    def plan(self) -> tuple[list[Launch], Split]:
         tokens, sequences = len(self.batch.positions), len(self.counts)
-        if batch_invariant:  # one tile shape and no pieces, so a token's sums have one order
+        if self.batch_invariant:  # one tile shape, one loop and no pieces, so a token's sums have one order
             return [self._contexts(self.counts, sequences)], self._split(self.counts[:1], 1)
         # Generating entries come first. The bound is on the memory for partial results.
         rows = min(tokens, max(sequences, 256))
@@ -94,7 +90,7 @@ class AttentionPlanner:
         tokens.masked_fill_(tokens >= self.ends[sequence, None], -1)
         zero = torch.zeros_like(piece)
         items = batch.seats[sequence], zero, batch.lengths[sequence], zero, zero + 1, zero + FINAL
-        return Launch(self.wide, torch.stack(items, 1), tokens, count, full + min(len(counts), spare_programs))
+        return self._wide_launch(torch.stack(items, 1), tokens, count, full + min(len(counts), spare_programs))
 
     def _generation(self, short: Tensor, rows: int) -> tuple[list[Launch], Split]:
         batch, row = self.batch, self._range(rows)
@@ -109,10 +105,10 @@ class AttentionPlanner:
             shared, shared_pieces, sharing = self._shared(seats, seen * (seen <= self.window) if self.window else seen)
             work.append(sharing)
         # Each token gets its share of `target` pieces, by the positions that it has left to read.
-        target = -(-self.gpu.processors * PROGRAMS_PER_PROCESSOR // self.shape.kv_heads)
+        target = self._filling(self.narrow)
         own = seen - shared
         fair = (own * target // own.sum().clamp_(min=1)).int()
-        pieces = torch.minimum(fair, own // SHORTEST_PIECE).clamp_(min=1) * (own > 0)
+        pieces = torch.minimum(fair, own // (SHORTEST_PIECE * self.narrow.columns)).clamp_(min=1) * (own > 0)
         token, piece, count = self._spread(pieces, rows + target)
         partials = pieces + shared_pieces
         offsets = shared_pieces.masked_fill(partials == 1, FINAL)
@@ -146,9 +142,16 @@ class AttentionPlanner:
         zero = torch.zeros_like(piece)
         items = torch.stack((seats[order[tile]], zero, common[tile], piece, pieces[tile], zero), 1)
         tokens = torch.where(present, order[members], -1).int()[tile]
-        programs = min(len(tile), -(-self.gpu.processors // self.shape.kv_heads))
+        programs = min(len(tile), self._filling(self.wide))
         leaders = torch.empty_like(leader).scatter_(0, order, leader)
-        return common[leaders], pieces[leaders], Launch(self.wide, items, tokens, count, programs)
+        return common[leaders], pieces[leaders], self._wide_launch(items, tokens, count, programs)
+
+    def _wide_launch(self, items: Tensor, tokens: Tensor, count: Tensor, programs: int) -> Launch:
+        return Launch(self.wide, items, tokens, count, programs, self.unmasked, self.fp8_queries)
+
+    def _filling(self, tile: TileShape) -> int:
+        """The items that fill the GPU, at a program for each KV head."""
+        return -(-self.gpu.processors * tile.resident // self.shape.kv_heads)
 
     def _spread(self, pieces: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
         """One item for each piece: whose it is, which of its pieces, and how many of the `most` are real."""
@@ -159,7 +162,8 @@ class AttentionPlanner:
     def _split(self, partials: Tensor, most: int) -> Split:
         starts = torch.nn.functional.pad(partials, (1, 0)).cumsum(0, dtype=torch.int32)
         results = starts.new_empty((most, self.shape.heads, self.shape.head_dim), dtype=torch.float32)
-        return Split(starts, results, results.new_empty(results.shape[:2]))
+        tokens, _, count = self._spread((partials > 1).int(), len(partials))
+        return Split(starts, results, results.new_empty(results.shape[:2]), tokens, count)
 
     def _range(self, size: int) -> Tensor:
         return torch.arange(size, dtype=torch.int32, device=self.ends.device)

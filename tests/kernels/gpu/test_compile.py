@@ -30,7 +30,7 @@ def reports(tmp_path_factory):
 
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("release", ["newest", "oldest"])
-def test_every_kernel_compiles_fits_and_spills_nothing(reports, release, gpu):
+def test_every_kernel_compiles_and_fits(reports, release, gpu):
     part = reports[release][gpu]
     assert part["error"] is None
     assert [row for row in part["rows"] if row["faults"]] == []
@@ -39,3 +39,20 @@ def test_every_kernel_compiles_fits_and_spills_nothing(reports, release, gpu):
     context = next(row for row in part["rows"] if row["kernel"].startswith("attention 128"))
     assert context["matrix_instruction"] == ("wgmma" if gpu == "sm_90" else "mma")
     assert all(row["triton"].startswith("3.6.") == (release == "oldest") for row in part["rows"])
+
+
+@pytest.mark.parametrize(
+    ("variant", "kernel", "registers", "shared_bytes", "instruction"),
+    [
+        ("8B", "attention 128x64", 128, 98560, "wgmma"),
+        ("8B, fp8", "attention 64x64", 162, 49408, "wgmma"),
+        ("8B, fp8", "attention 16x32", 178, 20736, "mma"),
+    ],
+)
+def test_a_kernel_uses_about_what_it_did_when_timed(reports, variant, kernel, registers, shared_bytes, instruction):
+    """The figures are of the prototypes that were timed on an H100. They decide how many programs run at once."""
+    row = next(
+        row for row in reports["oldest"]["sm_90"]["rows"] if (row["variant"], row["kernel"]) == (variant, kernel)
+    )
+    assert row["registers"] <= 1.15 * registers and row["matrix_instruction"] == instruction
+    assert row["shared_bytes"] == pytest.approx(shared_bytes, rel=0.02)

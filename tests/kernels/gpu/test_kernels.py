@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 import torch
 
+from inflight.check.subject import FP8
 from inflight.errors import InflightError
 from inflight.kernels.gpu.backend import TritonKernels
 from inflight.kernels.gpu.device import Interpreter
 from inflight.kernels.gpu.plan import FINAL
 from inflight.kernels.gpu.rows import norm_rows
+from inflight.kernels.gpu.tiles import TILES, usual_tiles
 from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Linear, Norm
 from inflight.kernels.reference import ReferenceKernels
-from inflight.kernels.reference_checks import MIXED, ReferenceChecks
+from inflight.kernels.reference_checks import FP8_CACHE_TOLERANCE, FP8_QUERY_TOLERANCE, MIXED, ReferenceChecks
 from inflight.kernels.synthetic import Span, SyntheticBatches
 
 CPU = torch.device("cpu")
@@ -67,9 +69,34 @@ def test_heads_are_normed_before_they_are_rotated():
     assert both.attention(replace(SHAPE, heads=6, kv_heads=2, head_dim=48), attention, [Span(17, 1), Span(3, 9)]) <= 1
 
 
-@pytest.mark.parametrize("options", [{"kv_cache_dtype": "fp8"}, {"batch_invariant": True}], ids=str)
-def test_attention_with_each_option(options):
-    assert checks(**options).attention(SHAPE, PLAIN) <= 1
+def test_attention_at_every_tile_in_the_table():
+    """With a window and a cap, whose code holds all of the plain kernel's but its loads of keys with no mask."""
+    spans, used = [Span(230, 1), Span(15, 2), Span(200, 20)], set()
+    for capability, head_dim, options in [
+        *((90, 64, each) for each in ({}, {"kv_cache_dtype": "fp8"}, FP8, {"batch_invariant": True})),
+        (89, 64, FP8),
+        (90, 256, FP8),
+        *((90, head_dim, {"dtype": torch.float32}) for head_dim in (64, 256)),
+    ]:
+        both, shape = checks(gpu=Interpreter(capability, 4, 1 << 16), **options), replace(SHAPE, head_dim=head_dim)
+        attention = replace(PLAIN, scale=head_dim**-0.5, window=170, softcap=3.0)
+        assert both.attention(shape, attention, spans) <= 1, (capability, head_dim, options)
+        used |= set(usual_tiles(both.kernels.gpu, shape, both.options))
+    assert used == {tile for (_, case), tile in TILES.items() if not case.startswith("product")}
+
+
+def test_queries_are_rounded_only_with_fp8_weights():
+    """Either error is far inside its tolerance, so that other random values cannot stop a start."""
+    rounded = checks(**FP8).attention(SHAPE, PLAIN) * FP8_QUERY_TOLERANCE
+    exact = checks(kv_cache_dtype="fp8").attention(SHAPE, PLAIN) * FP8_CACHE_TOLERANCE
+    assert exact < 0.005 and 0.02 < rounded < 0.6 * FP8_QUERY_TOLERANCE
+
+
+def test_only_tokens_with_several_pieces_are_merged():
+    kernels = checks(gpu=Interpreter(90, 132)).kernels
+    batch = SyntheticBatches([Span(20, 1), Span(900, 1), *[Span(20, 1)] * 50, Span(900, 1)], 16, CPU).step(3)
+    split = kernels.plan(batch, kernels.allocate(SHAPE, 1)).attention[1]
+    assert split.tokens[: split.total].tolist() == [1, 52]
 
 
 def test_attention_of_one_long_sequence_with_many_pieces():
@@ -164,7 +191,10 @@ def test_offsets_pass_32_bits():
         cache = kernels.allocate(SHAPE, size)
         plan = kernels.plan(placed, cache)
         kernels.write_kv(qkv, attention, plan)
-        results += [kernels.attend(qkv, attention, plan), cache.keys[0].flatten(0, 1)[placed.slots[0]].float()]
+        results += [
+            kernels.attend(qkv, attention, plan),
+            cache.keys[0].squeeze(1).flatten(0, 1)[placed.slots[0]].float(),
+        ]
     torch.testing.assert_close(results[:2], results[2:], atol=0, rtol=0)
 
 

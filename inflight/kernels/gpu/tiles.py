@@ -1,0 +1,57 @@
+"""Tile shapes: one table by card and case, and those that `inflight check --only tiles` found to be faster here."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+from inflight.kernels.gpu.device import Gpu, TileShape
+from inflight.kernels.interface import CacheShape, KernelOptions
+
+# By compute capability and case. Those of 90 were timed on an H100, with heads of 128. Those of 0 are for any card,
+# and are chosen to fit its registers and shared memory. A limit on registers makes a kernel spill a little, but lets
+# more programs run at once.
+TILES = {
+    (90, "context"): TileShape(128, 64, 8, 3, 128),
+    (90, "context, fp8 cache"): TileShape(128, 64, 8, 5),
+    (90, "context, fp8 queries"): TileShape(64, 64, 4, 3, 168),
+    (90, "context, batch-invariant"): TileShape(128, 64, 8, 5),
+    (90, "generation, fp8 cache"): TileShape(16, 32, 1, 5, 200),
+    (0, "context"): TileShape(128, 32, 8, 5),
+    (0, "generation"): TileShape(16, 64, 4, 5),
+    (0, "context, large heads"): TileShape(64, 32, 8, 3),
+    (0, "generation, large heads"): TileShape(16, 32, 4, 5),
+    (0, "float32"): TileShape(16, 32, 8, 2),  # which has no tensor cores
+    (0, "float32, large heads"): TileShape(16, 16, 8, 2),
+}
+
+
+class AttentionTiles(NamedTuple):
+    context: TileShape
+    generation: TileShape
+
+
+def rounds_queries(gpu: Gpu, shape: CacheShape, options: KernelOptions) -> bool:
+    """Whether the context tile multiplies queries by keys in FP8. That costs accuracy, so FP8 weights opt in to it."""
+    fp8 = options.quantization == options.kv_cache_dtype == "fp8" and options.dtype != torch.float32
+    return fp8 and gpu.capability == 90 and 64 <= shape.head_dim <= 128 and not options.batch_invariant
+
+
+def usual_tiles(gpu: Gpu, shape: CacheShape, options: KernelOptions) -> AttentionTiles:
+    group = triton.next_power_of_2(shape.heads // shape.kv_heads)
+    applies = {  # the first that has a tile decides
+        ", large heads": shape.head_dim > 128,
+        ", batch-invariant": options.batch_invariant,
+        ", fp8 queries": rounds_queries(gpu, shape, options),
+        ", fp8 cache": options.kv_cache_dtype == "fp8",
+        "": True,
+    }
+
+    def look_up(kind: str) -> TileShape:
+        kind = "float32" if options.dtype == torch.float32 else kind
+        keys = [(card, kind + case) for case in applies if applies[case] for card in (gpu.capability, 0)]
+        # A tile holds a whole group of heads. One that was timed has no registers to spare for more rows.
+        tile = next(TILES[key] for key in keys if key in TILES and (TILES[key].rows >= group or not key[0]))
+        return tile._replace(rows=max(tile.rows, group))
+
+    return AttentionTiles(*map(look_up, AttentionTiles._fields))
