@@ -35,6 +35,7 @@ GEMMA = {"model_type": "gemma2", "num_attention_heads": 16, "head_dim": 256, "sl
 GEMMA3 = GEMMA | {"model_type": "gemma3", "sliding_window": 512}
 WINDOWED = {"model_type": "mistral", "sliding_window": 512}
 GPT2 = {"model_type": "gpt2", "activation_function": "gelu"}
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 # Its vocabulary stands for a reranker's one output.
 MINILM = {"num_attention_heads": 12, "num_key_value_heads": 12, "head_dim": 32, "hidden_size": 384, "vocab_size": 1}
 
@@ -53,6 +54,10 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "heads of 256, capped, fp8": (GEMMA, FP8),
     "heads of 256, normed, windowed": (GEMMA3, {}),
     "heads of 256, normed, windowed, fp8": (GEMMA3, FP8),
+    "experts": (EXPERTS, {}),
+    "experts, fp8": (EXPERTS, FP8),
+    "experts, few pairs for each": (EXPERTS | {"num_experts": 128}, {}),
+    "experts, few pairs for each, fp8": (EXPERTS | {"num_experts": 128}, FP8),
     "layer norms, float32": (GPT2, {"dtype": torch.float32, "batch_invariant": True}),
 }
 
@@ -60,6 +65,9 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 class NoWeights:
     def take(self, name: str, *shape: int) -> Tensor:
         return torch.empty(shape, device=META)
+
+    def has(self, name: str) -> bool:
+        return False
 
     def discard(self, prefix: str) -> None:
         pass

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "clamped_silu"]
+# gpt-oss's is x * sigmoid(SLOPE * x), with x held below CLAMP. What it gates is held within +-CLAMP, and has 1 added.
+CLAMP, SLOPE = 7.0, 1.702
 
 # Each backend lays these out as it likes.
 Matrix = TypeVar("Matrix")
@@ -48,6 +50,7 @@ class Linear:
     activation: Activation | None = None
     gated: bool = False  # the result is activation(first half of the outputs) * second half
     vocabulary: bool = False  # `embed` can read its rows, and its products are logits
+    sensitive: bool = False  # small, and its errors are costly: a backend that can spare it `quantization` does
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +86,19 @@ class Attention:
     window: int = 0  # a token sees this many positions, its own included; 0 for all
     softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 for none
     causal: bool = True
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Router:
+    """How a token's logits choose its experts, and weigh them."""
+
+    choices: int
+    sigmoid: bool  # gives the scores, in place of a softmax
+    bias: Tensor  # [experts], float32, on the device: experts are ranked by score + bias, and weighed by score
+    groups: int  # of neighbouring experts. A group ranks by the sum of its two best.
+    kept_groups: int  # the best, from which alone experts are chosen
+    normalized: bool  # the chosen scores are divided by their sum
+    scales: Tensor  # like bias: each expert's weight is then multiplied by its own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +143,9 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
     def pack(self, linear: Linear) -> Matrix:
         """Move a layer to the device, in the layout and precision that the products want."""
 
+    def stack(self, matrices: Sequence[Matrix]) -> Any:
+        """Packed layers that differ only in their numbers, for `grouped_linear`."""
+
     def block_bytes(self, shape: CacheShape) -> int:
         """The memory that one block takes, over all layers."""
 
@@ -154,6 +173,25 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
 
     def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: Matrix) -> Tensor:
         """Add `delta` to `residual` in place, then return `linear(norm(residual))`."""
+
+    def multiply_add(self, x: Tensor, factor: Tensor | float = 1.0, addend: Tensor | None = None) -> None:
+        """x = x * factor + addend, in place. A tensor `factor` is like x, or [tokens, 1]."""
+        if not isinstance(factor, float) or factor != 1:
+            x *= factor
+        if addend is not None:
+            x += addend
+
+    def route(self, logits: Tensor, router: Router) -> Any:
+        """[tokens, experts] -> each token's experts and their weights. Even a row of NaN gets distinct experts."""
+
+    def grouped_linear(self, x: Tensor, stack: Any, routes: Any = None) -> Tensor:
+        """`linear` by each matrix that a token chose, or without `routes` by all in turn: [tokens, choices * outputs].
+
+        x is [tokens, inputs], or [tokens, choices * inputs] if each choice has an input of its own.
+        """
+
+    def combine(self, x: Tensor, routes: Any) -> Tensor:
+        """[tokens, choices * width] -> [tokens, width]: the sum of each token's choices, by their weights."""
 
     def write_kv(self, qkv: Tensor, attention: Attention, plan: Plan) -> None:
         """Norm and rotate the queries in place, do the same to the keys, and store keys and values in the cache.

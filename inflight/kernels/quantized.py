@@ -16,6 +16,9 @@ class Quantized:
     scales: Tensor  # [outputs, groups], float32
     group_size: int  # neighbouring inputs that share a scale; the last group may have fewer
 
+    def __getitem__(self, rows: slice | Tensor) -> Quantized:
+        return Quantized(self.values[rows], self.scales[rows], self.group_size)
+
     def narrow(self, axis: int, start: int, length: int) -> Quantized:
         """Like `Tensor.narrow`. A cut through a group makes all the groups smaller."""
         values = self.values.narrow(axis, start, length)

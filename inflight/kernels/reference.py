@@ -1,6 +1,6 @@
 """The kernels in plain torch: slow, and the specification of the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -11,13 +11,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from inflight.kernels.batch import Batch
-from inflight.kernels.interface import Activation, Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm
+from inflight.kernels.interface import (
+    CLAMP,
+    SLOPE,
+    Activation,
+    Attention,
+    CacheShape,
+    Draw,
+    KernelOptions,
+    Kernels,
+    Linear,
+    Norm,
+    Router,
+)
 from inflight.kernels.quantized import dequantized
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "clamped_silu": lambda x: functional.silu(SLOPE * x.clamp(max=CLAMP)) / SLOPE,
 }
 
 
@@ -35,6 +49,11 @@ class PlainMatrix(NamedTuple):
     gated: bool
 
 
+class PlainRoutes(NamedTuple):
+    experts: Tensor  # [tokens, choices]
+    weights: Tensor  # like experts
+
+
 class PlainPlan(NamedTuple):
     batch: Batch
     cache: PagedCache
@@ -49,6 +68,9 @@ class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
         placement = self.options.device, self.options.dtype
         bias = None if linear.bias is None else linear.bias.to(*placement, copy=True)
         return PlainMatrix(dequantized(linear.weight).to(*placement, copy=True), bias, linear.activation, linear.gated)
+
+    def stack(self, matrices: Sequence[PlainMatrix]) -> Sequence[PlainMatrix]:
+        return matrices
 
     def block_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.block_size * shape.kv_heads * shape.head_dim * self.options.dtype.itemsize
@@ -77,12 +99,39 @@ class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
         if not matrix.gated:
             return ACTIVATIONS[matrix.activation](product)
         gate, up = product.chunk(2, dim=-1)
+        if matrix.activation == "clamped_silu":
+            up = up.clamp(-CLAMP, CLAMP) + 1
         return ACTIVATIONS[matrix.activation](gate) * up
 
     def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: PlainMatrix) -> Tensor:
         if delta is not None:
             residual += delta
         return self.linear(self.norm(residual, norm), matrix)
+
+    def route(self, logits: Tensor, router: Router) -> PlainRoutes:
+        scores = logits.float().sigmoid() if router.sigmoid else logits.float().softmax(dim=-1)
+        ranks = (scores + router.bias).unflatten(1, (router.groups, -1))
+        if dropped := router.groups - router.kept_groups:
+            worst = ranks.topk(2).values.sum(dim=-1).topk(dropped, largest=False).indices
+            ranks.scatter_(1, worst[..., None].expand(-1, -1, ranks.shape[2]), -torch.inf)
+        experts = ranks.flatten(1).sort(descending=True, stable=True).indices[:, : router.choices]
+        weights = scores.gather(1, experts)
+        if router.normalized:
+            weights /= weights.sum(dim=-1, keepdim=True) + 1e-20
+        return PlainRoutes(experts, weights * router.scales[experts])
+
+    def grouped_linear(self, x: Tensor, stack: Sequence[PlainMatrix], routes: PlainRoutes | None = None) -> Tensor:
+        chosen = routes.experts if routes else torch.arange(len(stack), device=x.device).expand(len(x), -1)
+        outputs, inputs = stack[0].weight.shape
+        x = x.unflatten(1, (-1, inputs)).expand(*chosen.shape, inputs)
+        result = x.new_empty((*chosen.shape, outputs // (1 + stack[0].gated)))
+        for index, matrix in enumerate(stack):
+            result[chosen == index] = self.linear(x[chosen == index], matrix)
+        return result.flatten(1)
+
+    def combine(self, x: Tensor, routes: PlainRoutes) -> Tensor:
+        weighted = x.unflatten(1, (routes.weights.shape[1], -1)) * routes.weights[..., None]
+        return torch.sum(weighted, dim=1).to(x.dtype)
 
     def write_kv(self, qkv: Tensor, attention: Attention, plan: PlainPlan) -> None:
         batch, cache, group = plan

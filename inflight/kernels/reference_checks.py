@@ -3,13 +3,14 @@
 Each error is the worst row's distance from the reference's, divided by what the precision allows. Up to 1 passes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from inflight.kernels.interface import Activation, AnyKernels, Attention, CacheShape, Draw, Linear, Norm
+from inflight.kernels.interface import Activation, AnyKernels, Attention, CacheShape, Draw, Linear, Norm, Router
 from inflight.kernels.reference import ReferenceKernels
 from inflight.kernels.synthetic import Span, SyntheticBatches
 
@@ -84,6 +85,39 @@ class ReferenceChecks:
             product = self.kernels.norm_linear(residual, given, norm, ours)
             errors.append(self._error(product, self.reference.norm_linear(x, added, norm, theirs), tolerance))
         return max(*errors, self._error(residual, x))
+
+    def experts(
+        self, router: Router, *, biased: bool = False, activation: Activation = "silu", tokens: int = 19, side: int = 64
+    ) -> float:
+        """Of `route`, `grouped_linear`, `combine` and `multiply_add`. One token's logits are NaN, and harm no other."""
+        count, dtype = len(router.bias), self.options.dtype
+        router = replace(router, bias=self.random(count) / 8 * router.sigmoid, scales=1 + self.random(count) / 4)
+
+        def layer(outputs: int, *options: Any) -> Linear:
+            weight = (self.random(outputs, side) * 2 * side**-0.5).to(dtype)
+            return Linear(weight, self.random(outputs) if biased else None, *options)
+
+        ups, downs = [layer(2 * side, activation, True) for _ in range(count)], [layer(side) for _ in range(count)]
+        # Logits that are far apart, so that no rounding changes a choice.
+        logits = (self.random(tokens + 1, count).argsort(dim=1) * (6 / count) - 2.9).to(dtype).float()
+        x, factor, addend = (
+            2 * self.random(tokens + 1, side),
+            self.random(tokens + 1, side),
+            self.random(tokens + 1, side),
+        )
+        logits[0] = torch.nan
+
+        def mixed(kernels: AnyKernels, given: Callable[[Tensor], Tensor]) -> Tensor:
+            routes, hidden = kernels.route(given(logits), router), given(x)
+            for linears in ups, downs:
+                hidden = kernels.grouped_linear(hidden, kernels.stack(list(map(kernels.pack, linears))), routes)
+            result = kernels.combine(hidden, routes)
+            for scale, added in (given(factor), None), (0.5, given(addend)), (given(factor[:, :1]), None):
+                kernels.multiply_add(result, scale, added)
+            return result[1:]
+
+        tolerance = 2 * QUANTIZED_TOLERANCE if self.options.quantization else 0
+        return self._error(mixed(self.kernels, self._given), mixed(self.reference, torch.clone), tolerance)
 
     def attention(
         self, shape: CacheShape, attention: Attention, spans: Sequence[Span] = MIXED, padding: int = 3

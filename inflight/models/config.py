@@ -8,8 +8,9 @@ from inflight.errors import InflightError
 from inflight.models.checkpoints.files import Checkpoint, open_checkpoint
 from inflight.models.checkpoints.head import Head, read_head
 from inflight.models.checkpoints.values import Values, read_size, require
-from inflight.models.families import FAMILIES, Family
+from inflight.models.families import FAMILIES, GRANITE_MULTIPLIERS, Family
 from inflight.models.layers.cache import CacheLayout
+from inflight.models.layers.experts import EXPERT_KEYS
 from inflight.models.layers.interface import LayerConfig
 from inflight.models.settings import ModelSettings
 from inflight.models.shapes import SHAPES
@@ -23,6 +24,8 @@ FAMILY_KEYS = {
     "attn_logit_softcapping",
     "final_logit_softcapping",
     "rope_local_base_freq",
+    *GRANITE_MULTIPLIERS,
+    *EXPERT_KEYS,
 }
 # With these, transformers takes the model's settings or weights from somewhere else.
 REDIRECTIONS = ("per_layer_config", "configuration_files", "transformers_weights")
@@ -42,6 +45,8 @@ class ModelConfig:
     width: int
     layers: tuple[LayerConfig, ...]
     norm_eps: float
+    embedding_scale: float
+    logit_scale: float
     tied: bool  # the output matrix is the embedding
     logit_softcap: float
     dtype: str  # of the stored weights
@@ -116,14 +121,20 @@ def read_config(stored: Values, checkpoint: Checkpoint | None = None) -> ModelCo
     first_position = values["pad_token_id"] + 1 if family.positions_follow_padding else 0
     positions = min(limits or [read_size(values, "max_position_embeddings")]) - first_position
     reranks = _architecture(stored).endswith(RERANKER)
+    width = read_size(values, "hidden_size")
+    # Granite multiplies each part's output by this. Only norms read the residual stream, so it is the same to divide
+    # the embedding by it, and their epsilon by its square.
+    damping = float(values.get("residual_multiplier", 1))
     return ModelConfig(
         checkpoint=checkpoint,
         family=family,
         vocab_size=read_size(values, "vocab_size"),
         max_positions=positions,
-        width=read_size(values, "hidden_size"),
+        width=width,
         layers=layers,
-        norm_eps=float(values["rms_norm_eps"]),
+        norm_eps=float(values["rms_norm_eps"]) / damping**2,
+        embedding_scale=(width**0.5 if family.scaled_embedding else values.get("embedding_multiplier", 1)) / damping,
+        logit_scale=1 / values.get("logits_scaling", 1),
         tied=bool(values["tie_word_embeddings"]),
         logit_softcap=float(values.get("final_logit_softcapping") or 0),
         dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",

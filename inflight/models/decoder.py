@@ -34,6 +34,8 @@ class Decoder(Stack):
         embedding = Table.load(loader, names.embedding, config.vocab_size, width)
         if config.tied:
             loader.weights.discard("lm_head.")
+        final_norm = loader.norm(names.outer_norm, width)
+        final_norm.weight.mul_(config.logit_scale)
         return cls(
             config=config,
             kernels=loader.kernels,
@@ -41,7 +43,7 @@ class Decoder(Stack):
             embedding=embedding,
             positions=Table.load(loader, names.positions, config.max_positions, width) if names.positions else None,
             layers=load_layers(config, loader),
-            final_norm=loader.norm(names.outer_norm, width),
+            final_norm=final_norm,
             head=embedding if config.tied else Table.load(loader, "lm_head", config.vocab_size, width),
         )
 
@@ -66,8 +68,8 @@ class Decoder(Stack):
 
     def _embed(self, batch: Batch) -> Tensor:
         embedded = self.embedding.embed(self.kernels, batch.token_ids)
-        if self.config.family.scaled_embedding:
-            embedded *= self.config.width**0.5
+        if self.config.embedding_scale != 1:
+            embedded *= self.config.embedding_scale
         if self.positions is not None:
             embedded += self.positions.embed(self.kernels, batch.positions)
         return embedded

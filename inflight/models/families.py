@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from inflight.models.checkpoints.values import Values
 from inflight.models.layers.attention import AttentionStyle
+from inflight.models.layers.experts import ExpertsStyle
 from inflight.models.layers.interface import FeedForwardConfig, MixerConfig
 from inflight.models.layers.mlp import MlpStyle
 
@@ -51,6 +52,16 @@ QWEN2 = Family(
     defaults={"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28, "layer_types": None},
 )
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+QWEN_EXPERTS = {
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "norm_topk_prob": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": None,
+}
+LOCAL_EXPERTS = {"num_local_experts": "num_experts", "intermediate_size": "moe_intermediate_size"}
+GRANITE_MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
+GRANITE = Family(defaults={"max_position_embeddings": 2048, **dict.fromkeys(GRANITE_MULTIPLIERS, 1.0)})
 GEMMA = Family(
     names=TensorNames(
         feed_forward_norm="pre_feedforward_layernorm",
@@ -132,6 +143,31 @@ FAMILIES = {
         mixer=AttentionStyle(head_norms=HEAD_NORMS, slides=_qwen_slides),
         defaults={**QWEN2.defaults, "head_dim": 128},
     ),
+    "qwen2_moe": Family(
+        mixer=AttentionStyle(
+            out_bias=False,
+            slides=lambda values, layer: (
+                bool(values.get("use_sliding_window")) and layer % 2 == 0 and layer < values["max_window_layers"]
+            ),
+        ),
+        feed_forward=ExpertsStyle(shared="mlp.shared_expert", shared_gate="mlp.shared_expert_gate"),
+        spellings={"qkv_bias": "attention_bias"},
+        defaults={**QWEN2.defaults, **QWEN_EXPERTS, "qkv_bias": True},
+    ),
+    "qwen3_moe": Family(
+        mixer=AttentionStyle(head_norms=HEAD_NORMS, slides=lambda values, _: bool(values.get("use_sliding_window"))),
+        feed_forward=ExpertsStyle(),
+        spellings={"num_local_experts": "num_experts"},
+        defaults={**QWEN_EXPERTS, "num_key_value_heads": 4},
+    ),
+    "mixtral": Family(
+        mixer=AttentionStyle(slides=lambda values, layer: True),
+        feed_forward=ExpertsStyle(),
+        spellings=LOCAL_EXPERTS,
+        defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    ),
+    "granite": GRANITE,
+    "granitemoe": replace(GRANITE, feed_forward=ExpertsStyle(router="mlp.router"), spellings=LOCAL_EXPERTS),
     "phi3": Family(
         mixer=AttentionStyle(
             qkv=("self_attn.qkv_proj",),

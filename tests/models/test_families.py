@@ -15,11 +15,28 @@ from tests.support import make_batch, make_cache, save_tiny_model
 ORIGINAL = {"original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
 GEMMA = {"head_dim": 32, "sliding_window": 9, "query_pre_attn_scalar": 20}
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 40}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1, "logits_scaling": 1.5}
 FAMILIES = {
     "llama": ("llama", {"rope_parameters": LLAMA3}),
     "mistral": ("mistral", {"sliding_window": 9}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        {
+            **EXPERTS,
+            "num_experts": 6,
+            "shared_expert_intermediate_size": 48,
+            "mlp_only_layers": [1],
+            "use_sliding_window": True,
+            "sliding_window": 9,
+        },
+    ),
+    "qwen3_moe": ("qwen3_moe", {**EXPERTS, "num_experts": 20, "norm_topk_prob": True, "head_dim": 32}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "granite": ("granite", {**GRANITE, "rms_norm_eps": 0.01}),
+    "granitemoe": ("granitemoe", {**GRANITE, "num_local_experts": 5, "tie_word_embeddings": True}),
     "phi3": ("phi3", {"sliding_window": 9}),
     "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": (
@@ -96,7 +113,9 @@ def test_variant_matches_transformers(saved, variant, backend):
 def test_the_default_integer_arithmetic_errs_less_than_bfloat16(saved, family):
     folder, expected = saved(family)
     halved = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager")
-    assert (logits_in_steps(folder) - expected).abs().mean() < (halved(TOKENS).logits - expected).abs().mean()
+    ours, theirs = ((logits - expected).abs().mean(-1) for logits in (logits_in_steps(folder), halved(TOKENS).logits))
+    # Either may send a token to another expert, which among so few tokens would decide a mean.
+    assert ours.median() < theirs.median() if halved.config.to_dict().keys() & EXPERTS else ours.mean() < theirs.mean()
 
 
 @pytest.mark.parametrize(

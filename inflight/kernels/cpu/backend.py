@@ -16,10 +16,14 @@ from inflight.kernels.cpu.attention.attend import plan_tiles
 from inflight.kernels.cpu.attention.cache import MAX_HEAD_DIM, PanelCache, block_shape
 from inflight.kernels.cpu.primitives.jobs import (
     Attending,
+    Combining,
+    Grouping,
     Normalization,
     NormJob,
     Paging,
     Projection,
+    Routing,
+    Scaling,
     Scratch,
     Writing,
     encode,
@@ -36,7 +40,7 @@ from inflight.kernels.cpu.products.panel import TEN_BITS
 from inflight.kernels.cpu.program import Bytes, Job, as_bytes, assemble, run
 from inflight.kernels.cpu.recording import Recording
 from inflight.kernels.cpu.sampling import sample_rows
-from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm
+from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm, Router
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -45,6 +49,12 @@ class CpuPlan(NamedTuple):
     shape: CacheShape
     paging: bytes
     referred_to: object  # what must outlive the addresses in `paging`
+
+
+class CpuStack(NamedTuple):
+    matrices: Sequence[PackedMatrix]
+    jobs: Bytes  # each one's `MatrixJob`
+    starts: Tensor  # room for `Grouping.starts`
 
 
 class Replay(NamedTuple):
@@ -91,6 +101,10 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
         matrix = packing.pack(linear, self._arithmetic, self._arena, self._team)
         self._widest, self._scratch_rows = max(self._widest, padded(matrix.job.inputs)), 0
         return matrix
+
+    def stack(self, matrices: Sequence[PackedMatrix]) -> CpuStack:
+        jobs = as_bytes(b"".join(encode(each.job) for each in matrices))
+        return CpuStack(matrices, jobs, torch.empty(len(matrices) + 1, dtype=torch.int32, device="cpu"))
 
     def block_bytes(self, shape: CacheShape) -> int:
         return 4 * math.prod(block_shape(shape, self._arithmetic.values))
@@ -163,6 +177,39 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
     @recordable
     def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: PackedMatrix) -> Tensor:
         return self._project(residual, delta, norm, matrix, None)
+
+    @recordable
+    def multiply_add(self, x: Tensor, factor: Tensor | float = 1.0, addend: Tensor | None = None) -> None:
+        factors = (1.0, _address(factor), factor.shape[1]) if isinstance(factor, Tensor) else (factor, 0, 0)
+        self._do(x, Scaling(x.data_ptr(), x.shape[1], x.data_ptr(), x.shape[1], *factors, _address(addend)))
+
+    @recordable
+    def route(self, logits: Tensor, router: Router) -> Tensor:
+        experts = logits.shape[1]
+        room, routes = self._empty(logits, 3 * experts), self._empty(logits, 2 * router.choices)
+        ranking = router.choices, router.sigmoid, _address(router.bias), router.groups, router.kept_groups
+        weighing = router.normalized, _address(router.scales)
+        self._do(logits, Routing(logits.data_ptr(), experts, *ranking, *weighing, room.data_ptr(), routes.data_ptr()))
+        return routes
+
+    @recordable
+    def grouped_linear(self, x: Tensor, stack: CpuStack, routes: Tensor | None = None) -> Tensor:
+        first, count = stack.matrices[0].job, len(stack.matrices)
+        choices, sources = count if routes is None else routes.shape[1] // 2, x.shape[1] // first.inputs
+        words = padded(first.inputs) * np.dtype(self._arithmetic.operands).itemsize // 4
+        room = [self._empty(x, (sources + choices) * width) for width in (1, words, 1, 1)]
+        addresses = (each.data_ptr() for each in (stack.starts, *room))
+        grouping = Grouping(stack.jobs.ctypes.data, count, _address(routes), choices, sources, *addresses)
+        result = self._empty(x, choices * first.outputs)
+        self._do(x, Projection(x.data_ptr(), 0, NormJob(), first, 0, result.data_ptr(), first, grouping))
+        return result
+
+    @recordable
+    def combine(self, x: Tensor, routes: Tensor) -> Tensor:
+        choices = routes.shape[1] // 2
+        result = self._empty(x, x.shape[1] // choices)
+        self._do(x, Combining(x.data_ptr(), result.shape[1], routes.data_ptr(), choices, result.data_ptr()))
+        return result
 
     @recordable
     def write_kv(self, qkv: Tensor, attention: Attention, plan: CpuPlan) -> None:

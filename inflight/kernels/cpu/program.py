@@ -1,7 +1,7 @@
 """Running a list of jobs in one native call."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,23 +11,27 @@ from inflight.kernels.cpu.attention.cache import write_tokens
 from inflight.kernels.cpu.primitives.jit import kernel
 from inflight.kernels.cpu.primitives.jobs import (
     Attending,
+    Combining,
     Normalization,
     Paging,
     Projection,
+    Routing,
+    Scaling,
     Scratch,
     Writing,
     decode,
     encode,
 )
-from inflight.kernels.cpu.primitives.pointers import at, on_stack, pointer, start_of
+from inflight.kernels.cpu.primitives.pointers import at, on_stack, per_word, pointer, start_of
 from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel
+from inflight.kernels.cpu.products.experts import combine_rows, gather_pairs, route_rows, sort_pairs
 from inflight.kernels.cpu.products.linear import multiply_rows
-from inflight.kernels.cpu.products.operands import normalize_rows, prepare_rows
+from inflight.kernels.cpu.products.operands import normalize_rows, padded, prepare_rows, scale_rows
 
-Job = Projection | Normalization | Writing | Attending
-PROJECTING, NORMALIZING, WRITING, ATTENDING = range(4)
-CODES = {Projection: PROJECTING, Normalization: NORMALIZING, Writing: WRITING, Attending: ATTENDING}
-JOB_BYTES = 256
+Job = Projection | Normalization | Writing | Attending | Routing | Combining | Scaling
+CODES = {kind: code for code, kind in enumerate(get_args(Job))}
+PROJECTING, NORMALIZING, WRITING, ATTENDING, ROUTING, COMBINING, SCALING = CODES.values()
+JOB_BYTES = 320
 SERIAL_ROWS = 8  # one thread prepares this many rows sooner than a second thread would start
 Bytes = NDArray[np.uint8]
 
@@ -55,13 +59,28 @@ def run(
     """The last three arguments are empty arrays: their types choose the arithmetic that is compiled."""
     team, threads = start_of(mailboxes), len(mailboxes)
     scratch = decode(start_of(encoded_scratch), Scratch)
-    operands, few = pointer(scratch.operands, operand_type), threads if rows > SERIAL_ROWS else 1
+    few = threads if rows > SERIAL_ROWS else 1
     for start in range(0, len(program), JOB_BYTES):
         job, code = at(start_of(program), start), program[start + JOB_BYTES - 1]
         if code == PROJECTING:
-            projection = decode(job, Projection)
-            in_parallel(team, prepare_rows, few, (rows, projection, scratch, operands))
-            in_parallel(team, multiply_rows, threads, (rows, projection, scratch, operands, pointer(0, stored_type)))
+            projection, room = decode(job, Projection), scratch
+            grouping = projection.grouping
+            if grouping.stack:
+                room = Scratch(grouping.operands, grouping.scales, grouping.surplus, room.private, room.private_bytes)
+            operands = pointer(room.operands, operand_type)
+            in_parallel(team, prepare_rows, few, (rows * grouping.sources, projection, room, operands))
+            if grouping.stack:
+                sort_pairs(rows, grouping)
+                in_parallel(
+                    team, gather_pairs, few, (rows, grouping, padded(projection.matrix.inputs) // per_word(operands))
+                )
+            in_parallel(team, multiply_rows, threads, (rows, projection, room, operands, pointer(0, stored_type)))
+        elif code == ROUTING:
+            in_parallel(team, route_rows, few, (rows, decode(job, Routing)))
+        elif code == COMBINING:
+            in_parallel(team, combine_rows, few, (rows, decode(job, Combining)))
+        elif code == SCALING:
+            in_parallel(team, scale_rows, few, (rows, decode(job, Scaling)))
         elif code == NORMALIZING:
             in_parallel(team, normalize_rows, few, (rows, decode(job, Normalization)))
         else:

@@ -64,7 +64,7 @@ class Recording(TorchFunctionMode):
 
     def add(self, job: Job) -> None:
         """Each product is told the next one's matrix, which it prefetches."""
-        if isinstance(job, Projection):
+        if isinstance(job, Projection) and not job.grouping.stack:
             for index in reversed(range(len(self.jobs))):
                 if isinstance(last := self.jobs[index], Projection):
                     self.jobs[index] = last._replace(following=job.matrix)

@@ -1,5 +1,6 @@
 """The `triton` backend."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from inflight.errors import InflightError
 from inflight.kernels.batch import Batch
+from inflight.kernels.gpu import experts
 from inflight.kernels.gpu.attention import attend, merge
 from inflight.kernels.gpu.cache import GpuCache, write_kv
 from inflight.kernels.gpu.device import Gpu, find_gpu
@@ -17,7 +19,7 @@ from inflight.kernels.gpu.matmul import GpuMatrix, multiply
 from inflight.kernels.gpu.plan import AttentionPlanner
 from inflight.kernels.gpu.rows import ScaledRows, activate, norm_rows
 from inflight.kernels.gpu.sampling import sample
-from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm
+from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm, Router
 from inflight.kernels.quantized import dequantized
 
 
@@ -47,7 +49,8 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
         device, dtype, weight = self.options.device, self.options.dtype, dequantized(linear.weight)
         bias = None if linear.bias is None else linear.bias.to(device, dtype, copy=True)
         # Logits keep their precision, and FP8 products need sides that are multiples of 16.
-        if self.options.quantization and not linear.vocabulary and not any(side % 16 for side in weight.shape):
+        spared = linear.vocabulary or linear.sensitive or any(side % 16 for side in weight.shape)
+        if self.options.quantization and not spared:
             return GpuMatrix(*quantize_weight(weight.to(device).contiguous()), bias, linear.activation, linear.gated)
         weight = weight.to(device, dtype, copy=True).contiguous()
         return GpuMatrix(weight, None, bias, linear.activation, linear.gated)
@@ -98,6 +101,20 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
         if not self.options.batch_invariant:
             merge(self.gpu, out, cache.shape, split)
         return out
+
+    def stack(self, matrices: Sequence[GpuMatrix]) -> GpuMatrix:
+        return experts.stack(matrices)
+
+    def route(self, logits: Tensor, router: Router) -> experts.GpuRoutes:
+        return experts.route(self.gpu, logits, router)
+
+    def grouped_linear(self, x: Tensor, stack: GpuMatrix, routes: experts.GpuRoutes | None = None) -> Tensor:
+        flat = x.view(-1, stack.weight.shape[2])
+        rows = ScaledRows(flat, None) if stack.scales is None else norm_rows(self.gpu, flat, None, None, quantize=True)
+        return experts.multiply_groups(self.gpu, self.options, len(x), rows, stack, routes)
+
+    def combine(self, x: Tensor, routes: experts.GpuRoutes) -> Tensor:
+        return experts.combine(self.gpu, x, routes)
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
         return sample(self.gpu, logits, draw)

@@ -88,6 +88,8 @@ def activation_kernel(
     values = tl.load(source, inside).to(tl.float32)
     if KIND == "silu":
         values /= 1 + tl.exp(-values)
+    elif KIND == "sigmoid":
+        values = tl.sigmoid(values)
     elif KIND == "gelu":
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
     else:

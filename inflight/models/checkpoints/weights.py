@@ -13,6 +13,18 @@ from inflight.errors import InflightError
 from inflight.kernels.quantized import Quantized
 
 PREFIX = re.compile(r"^(language_model\.|model\.|transformer\.|bert\.|roberta\.)*")
+# Other names for the same tensors, as in the first BERT checkpoints, in Mixtral and in Granite.
+RENAMED = {
+    "Norm.gamma": "Norm.weight",
+    "Norm.beta": "Norm.bias",
+    ".block_sparse_moe.": ".mlp.",
+    ".w1.": ".gate_proj.",
+    ".w2.": ".down_proj.",
+    ".w3.": ".up_proj.",
+    ".input_linear.weight": ".experts.gate_up_proj",
+    ".output_linear.weight": ".experts.down_proj",
+    ".router.layer.": ".router.",
+}
 # Buffers that old checkpoints saved, scales for activations (we find our own), and the image half of Gemma 3.
 UNUSED = re.compile(
     r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|position_ids$|\.(input|k|v|kv)_scale$"
@@ -24,6 +36,9 @@ TEAR_COLUMNS = 16  # even in a sparse matrix, so many zeros lie under so many ot
 class Weights(Protocol):
     def take(self, name: str, *shape: int) -> Tensor | Quantized:
         """The named tensor, which must have this shape."""
+
+    def has(self, name: str) -> bool:
+        """For choosing among the ways in which a part may be stored."""
 
     def discard(self, prefix: str) -> None:
         """Do without the tensors whose names begin so, if there are any."""
@@ -50,7 +65,12 @@ class StoredWeights:
             )
         if not tensor.is_floating_point():
             raise InflightError(f"The tensor {name} is {tensor.dtype}: choose a checkpoint with float weights.")
+        if tensor.dtype.itemsize == 1 and tensor.dim() != 2:
+            raise InflightError(f"{name} is FP8 and not one matrix: choose a checkpoint with experts one by one.")
         return self._quantized(name, tensor) if tensor.dtype.itemsize == 1 else tensor
+
+    def has(self, name: str) -> bool:
+        return name in self.untaken
 
     def discard(self, prefix: str) -> None:
         self.untaken = {name: place for name, place in self.untaken.items() if not name.startswith(prefix)}
@@ -73,7 +93,7 @@ class StoredWeights:
         path, key = self.untaken.pop(name)
         # Each opening maps the file afresh, and the pages leave resident memory with the tensor.
         tensor: Tensor = _open(path).get_tensor(key)
-        if tensor.dim() == 2 and _is_torn(tensor):
+        if tensor.dim() >= 2 and _is_torn(tensor.flatten(0, -2)):
             raise _unwritten(path, f"a stretch of {key}")
         return tensor
 
@@ -109,6 +129,9 @@ class RandomWeights:
         bound = (3 / shape[-1]) ** 0.5
         return tensor.uniform_(-bound, bound, generator=self.generator)
 
+    def has(self, name: str) -> bool:
+        return False
+
     def discard(self, prefix: str) -> None:
         pass
 
@@ -117,8 +140,9 @@ class RandomWeights:
 
 
 def _plain(key: str) -> str:
-    """Without the prefix, and with today's names for the norms of the first BERT checkpoints."""
-    return PREFIX.sub("", key).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+    for old, new in RENAMED.items():
+        key = key.replace(old, new)
+    return PREFIX.sub("", key)
 
 
 def _open(path: Path) -> Any:
@@ -135,7 +159,7 @@ def _open(path: Path) -> Any:
 def _ends_in_zeros(path: Path) -> bool:
     """Whether the file's last two matrices are nothing but zeros."""
     file = _open(path)
-    matrices = [key for key in file.offset_keys() if len(file.get_slice(key).get_shape()) == 2]
+    matrices = [key for key in file.offset_keys() if len(file.get_slice(key).get_shape()) >= 2]
     last = (file.get_tensor(key).view(torch.uint8) for key in matrices[-2:])
     return len(matrices) > 1 and not any(each[:1].any() or each.any() for each in last)
 

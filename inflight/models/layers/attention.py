@@ -28,7 +28,7 @@ class AttentionStyle:
     head_norms: tuple[str, ...] = ()  # of queries, of keys
     out: str = "self_attn.o_proj"
     qkv_bias: bool = False  # whatever config.json says
-    out_bias: bool = False  # likewise
+    out_bias: bool | None = None  # whatever config.json says, unless it is None
     rotary: bool = True
     rope_aliases: Mapping[str, str] = field(default_factory=dict)  # what the family means by a rope_type
     slides: Callable[[Values, int], bool] = lambda values, layer: False  # whether a layer has the sliding window
@@ -52,7 +52,7 @@ class AttentionStyle:
             kv_heads=Cut.all_of(kv_heads),
             head_dim=head_dim,
             biased=bool(values.get("attention_bias")),
-            scale=values.get("query_pre_attn_scalar", head_dim) ** -0.5,
+            scale=float(values.get("attention_multiplier", values.get("query_pre_attn_scalar", head_dim) ** -0.5)),
             softcap=float(values.get("attn_logit_softcapping") or 0),
             window=window,
             rotary=read_rotary(values, head_dim, bool(window), self.rope_aliases) if self.rotary else None,
@@ -131,7 +131,9 @@ class AttentionConfig:
                 window=self.window,
                 softcap=self.softcap,
             ),
-            out=loader.linear([prefix + style.out], [width], queries, biased=self.biased or style.out_bias),
+            out=loader.linear(
+                [prefix + style.out], [width], queries, biased=self.biased if style.out_bias is None else style.out_bias
+            ),
         )
 
 

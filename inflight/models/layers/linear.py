@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from inflight.kernels.interface import AnyKernels, Norm
+from inflight.kernels.quantized import Quantized
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,6 +32,17 @@ class Cut(NamedTuple):
 
     def times(self, unit: int) -> Cut:
         return Cut(self.start * unit, self.size * unit, self.whole * unit)
+
+
+class Module(NamedTuple):
+    """A linear layer, or some of its rows, as the checkpoint holds it."""
+
+    name: str  # of the tensor, for messages
+    weight: Tensor | Quantized  # [outputs, inputs]
+    bias: Tensor | None = None
+
+    def rows(self, chosen: slice | Tensor) -> Module:
+        return Module(self.name, self.weight[chosen], None if self.bias is None else self.bias[chosen])
 
 
 class Dense(NamedTuple):
@@ -59,7 +71,9 @@ class ForwardPass(NamedTuple):
     plans: Sequence[Any]  # the backend's, for each cache group
 
     def linear(self, x: Tensor, layer: Dense, addend: Tensor | None = None) -> Tensor:
-        product = self.kernels.linear(x, layer.matrix, addend)
+        return self.summed(self.kernels.linear(x, layer.matrix, addend), layer)
+
+    def summed(self, product: Tensor, layer: Dense) -> Tensor:
         return self.ranks.sum(product) if layer.partial else product
 
     def norm_linear(self, x: Stream, layer: Dense) -> Tensor:

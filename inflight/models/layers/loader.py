@@ -13,7 +13,7 @@ from inflight.kernels.quantized import Quantized, dequantized
 from inflight.kernels.ranks import RankGroup
 from inflight.models.checkpoints.weights import Weights
 from inflight.models.layers.cache import CacheLayout
-from inflight.models.layers.linear import Cut, Dense
+from inflight.models.layers.linear import Cut, Dense, Module
 from inflight.models.layers.rotary import Rotary
 
 
@@ -36,15 +36,32 @@ class Loader:
         """Whole, and in a float type."""
         return dequantized(_finite(name, self.weights.take(name, *shape)))
 
+    def vector(self, name: str, size: int) -> Tensor:
+        """In float32, on the device."""
+        return self.tensor(name, size).to(self.kernels.options.device, torch.float32, copy=True)
+
+    def filled(self, size: int, value: float) -> Tensor:
+        """Like `vector`, for one that no checkpoint holds."""
+        return torch.full((size,), value, dtype=torch.float32, device=self.kernels.options.device)
+
+    def module(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Module:
+        """For a part that rearranges a layer's rows before it gives them to `linear`."""
+        if self.transposed:
+            weight: Tensor | Quantized = dequantized(self.weights.take(f"{name}.weight", inputs, outputs)).T
+        else:
+            weight = self.weights.take(f"{name}.weight", outputs, inputs)
+        return Module(f"{name}.weight", weight, self.tensor(f"{name}.bias", outputs) if biased else None)
+
     def linear(
         self,
-        modules: Sequence[str],
+        modules: Sequence[str | Module],
         outputs: Sequence[Cut],
         inputs: Cut,
         *,
-        biased: bool,
+        biased: bool = False,
         activation: Activation | None = None,
         gated: bool = False,
+        sensitive: bool = False,
     ) -> Dense:
         """One matrix, from a module for each of `outputs` or from one module that holds them all.
 
@@ -52,28 +69,23 @@ class Loader:
         """
         weights, biases = [], []
         for module, cuts in zip(modules, [[cut] for cut in outputs] if len(modules) > 1 else [outputs], strict=True):
-            name, rows, first = f"{module}.weight", sum(cut.whole for cut in cuts), 0
-            if self.transposed:
-                weight: Tensor | Quantized = dequantized(self.weights.take(name, inputs.whole, rows)).T
-            else:
-                weight = self.weights.take(name, rows, inputs.whole)
+            if isinstance(module, str):
+                module = self.module(module, sum(cut.whole for cut in cuts), inputs.whole, biased)
+            (name, weight, bias), first = module, 0
             weight = weight.narrow(1, inputs.start, inputs.size)
-            bias = self.tensor(f"{module}.bias", rows) if biased else None
             for cut in cuts:
                 weights.append(_finite(name, weight.narrow(0, first + cut.start, cut.size)))
                 biases += [] if bias is None else [bias.narrow(0, first + cut.start, cut.size)]
                 first += cut.whole
-        bias = torch.cat(biases) if biased else None
+        bias = torch.cat(biases) if biases else None
         if bias is not None and inputs.start:
             bias.zero_()  # the sum over the ranks must hold it once
-        matrix = self.kernels.pack(Linear(self._joined(weights), bias, activation, gated))
+        matrix = self.kernels.pack(Linear(self._joined(weights), bias, activation, gated, sensitive=sensitive))
         return Dense(matrix, partial=inputs.size < inputs.whole)
 
     def norm(self, module: str, width: int) -> Norm:
-        def vector(name: str) -> Tensor:
-            return self.tensor(f"{module}.{name}", width).to(self.kernels.options.device, torch.float32, copy=True)
-
-        return Norm(vector("weight") + self.norm_offset, self.norm_eps, vector("bias") if self.layer_norm else None)
+        weight = self.vector(f"{module}.weight", width) + self.norm_offset
+        return Norm(weight, self.norm_eps, self.vector(f"{module}.bias", width) if self.layer_norm else None)
 
     def rotary_table(self, rotary: Rotary) -> Tensor:
         """As `Attention.rotary`. Layers that turn alike share one."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from inflight.kernels.interface import Activation
 from inflight.models.checkpoints.values import Values, read_size, require
 from inflight.models.layers.interface import FeedForward
-from inflight.models.layers.linear import Cut, Dense, ForwardPass, Stream
+from inflight.models.layers.linear import Cut, Dense, ForwardPass, Module, Stream
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,12 +75,15 @@ class MlpConfig:
         return replace(self, inner=Cut.share(units, rank, ranks).times(self.inner.whole // units))
 
     def load(self, loader: Loader, prefix: str) -> Mlp:
+        return self.assemble(loader, [prefix + name for name in self.style.up], prefix + self.style.down)
+
+    def assemble(self, loader: Loader, up: Sequence[str | Module], down: str | Module) -> Mlp:
         style, width, biased = self.style, Cut.all_of(self.width), self.biased
-        up, halves = [prefix + name for name in style.up], [self.inner] * (1 + style.gated)
+        halves = [self.inner] * (1 + style.gated)
         return Mlp(
             config=self,
             up=loader.linear(up, halves, width, biased=biased, activation=self.activation, gated=style.gated),
-            down=loader.linear([prefix + style.down], [width], self.inner, biased=biased),
+            down=loader.linear([down], [width], self.inner, biased=biased),
         )
 
 

@@ -11,6 +11,7 @@ import pytest
 
 OLDEST = Path(sys.prefix) / "triton-3.6"  # `make test` installs it
 GPUS = ["sm_80", "sm_89", "sm_90"]
+EXPERTS = {"route", "grouped", "combine"}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def test_every_kernel_compiles_and_fits(reports, release, gpu):
     assert part["error"] is None
     assert [row for row in part["rows"] if row["faults"]] == []
     kernels = {row["kernel"].split()[0] for row in part["rows"]}
-    assert kernels == {"norm", "write_kv", "attention", "merge", "activation", "matmul", "sample"}
+    assert kernels == {"norm", "write_kv", "attention", "merge", "activation", "matmul", "sample"} | EXPERTS
     context = next(row for row in part["rows"] if row["kernel"].startswith("attention 128"))
     assert context["matrix_instruction"] == ("wgmma" if gpu == "sm_90" else "mma")
     assert all(row["triton"].startswith("3.6.") == (release == "oldest") for row in part["rows"])

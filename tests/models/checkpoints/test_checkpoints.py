@@ -150,7 +150,7 @@ def test_fp8_weights_are_scaled_by_tensor_row_or_block(tmp_path, monkeypatch, bl
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "mixtral"}, "'mixtral' is not supported"),
+        ({"model_type": "mamba"}, "'mamba' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "relu2"}, "hidden_act 'relu2'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),

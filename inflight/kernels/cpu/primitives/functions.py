@@ -4,6 +4,7 @@ import math
 
 from inflight.kernels.cpu.primitives.jit import inlined
 from inflight.kernels.cpu.primitives.simd import ROUNDER, Vector, fma, if_at_least, maximum, splat, times_power_of_two
+from inflight.kernels.interface import CLAMP, SLOPE
 
 LOG2_E = math.log2(math.e)
 SMALLEST_POWER = -64  # anything less counts as zero, which also keeps products clear of slow subnormal numbers
@@ -12,8 +13,15 @@ EXP2_SERIES = tuple(math.log(2) ** power / math.factorial(power) for power in ra
 ROUGH_SERIES = EXP2_SERIES[2:]
 ERFC_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
 ERFC_RATE = 0.3275911
-SILU, GELU, GELU_TANH = 1, 2, 3
-ACTIVATION_CODES = {None: 0, "silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH}
+SILU, GELU, GELU_TANH, SIGMOID, CLAMPED_SILU = 1, 2, 3, 4, 5
+ACTIVATION_CODES = {
+    None: 0,
+    "silu": SILU,
+    "gelu": GELU,
+    "gelu_tanh": GELU_TANH,
+    "sigmoid": SIGMOID,
+    "clamped_silu": CLAMPED_SILU,
+}
 
 
 @inlined
@@ -61,4 +69,16 @@ def activate(x: Vector, activation: int) -> Vector:
         z = absolute(x) * math.sqrt(0.5)
         tail = 0.5 * polynomial(1 / fma(z, ERFC_RATE, 1), ERFC_SERIES) * exp2(z * z * -LOG2_E)
         return x * if_at_least(x, 0, 1 - tail, tail)
+    if activation == SIGMOID:
+        return sigmoid(x)
+    if activation == CLAMPED_SILU:
+        x = if_at_least(x, CLAMP, CLAMP, x)
+        return x * sigmoid(x * SLOPE)
     return x
+
+
+@inlined
+def gate(activated: Vector, x: Vector, activation: int) -> Vector:
+    if activation == CLAMPED_SILU:
+        x = maximum(-CLAMP, if_at_least(x, CLAMP, CLAMP, x)) + 1
+    return activated * x

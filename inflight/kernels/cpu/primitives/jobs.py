@@ -26,6 +26,31 @@ class MatrixJob(NamedTuple):
     gated: int = 0
 
 
+class Scratch(NamedTuple):
+    """Room for a projection's rows, once they are ready to multiply."""
+
+    operands: Address
+    scales: Address
+    surplus: Address
+    private: Address  # a part for each thread
+    private_bytes: int
+
+
+class Grouping(NamedTuple):
+    """How the rows of a projection are divided among a stack of matrices."""
+
+    stack: Address = 0  # a MatrixJob for each
+    matrices: int = 1
+    routes: Address = 0  # 0 if each row chooses all
+    choices: int = 1
+    sources: int = 1  # inputs in a row: one, or one for each choice
+    starts: Address = 0  # [matrices + 1] int32: where each one's pairs begin in `order`
+    order: Address = 0  # int32: the pair at each place. This and the rest have a place for each input and each pair.
+    operands: Address = 0  # these three are as in Scratch
+    scales: Address = 0
+    surplus: Address = 0
+
+
 class Projection(NamedTuple):
     """result = activation(norm(x += delta) @ matrix + bias + addend)"""
 
@@ -36,6 +61,44 @@ class Projection(NamedTuple):
     addend: Address
     result: Address
     following: MatrixJob  # to fetch ahead
+    grouping: Grouping = Grouping()
+
+
+class Routing(NamedTuple):
+    """See `Router`."""
+
+    logits: Address
+    experts: int
+    choices: int
+    sigmoid: int
+    bias: Address
+    groups: int
+    kept_groups: int
+    normalized: int
+    scales: Address
+    room: Address  # [rows, 3 * experts]
+    result: Address
+
+
+class Combining(NamedTuple):
+    x: Address
+    width: int  # of the result
+    routes: Address
+    choices: int
+    result: Address
+
+
+class Scaling(NamedTuple):
+    """result = x * constant * factors + addend"""
+
+    x: Address
+    width: int
+    result: Address
+    result_stride: int
+    constant: float = 1.0
+    factors: Address = 0
+    factor_width: int = 0  # 1, or `width`
+    addend: Address = 0
 
 
 class Normalization(NamedTuple):
@@ -63,16 +126,6 @@ class Attending(NamedTuple):
     window: int
     causal: int
     result: Address
-
-
-class Scratch(NamedTuple):
-    """Room for a projection's rows, once they are ready to multiply."""
-
-    operands: Address
-    scales: Address
-    surplus: Address
-    private: Address  # a part for each thread
-    private_bytes: int
 
 
 class Paging(NamedTuple):

@@ -5,7 +5,7 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from inflight.kernels.cpu.primitives.jit import LANES, helper, inlined, kernel
-from inflight.kernels.cpu.primitives.jobs import Normalization, Projection, Scratch
+from inflight.kernels.cpu.primitives.jobs import Normalization, Projection, Scaling, Scratch
 from inflight.kernels.cpu.primitives.pointers import Pointer, at, per_word, pointer, start_of
 from inflight.kernels.cpu.primitives.rows import load_until, narrow, narrow_to, normalize, row_peak, store_until
 from inflight.kernels.cpu.primitives.simd import hadamard, load, store
@@ -27,6 +27,21 @@ def normalize_rows(part: int, parts: int, rows: int, job: Normalization) -> None
     x, result = pointer(job.x, np.float32), pointer(job.result, np.float32)
     for row in range(*share(rows, part, parts)):
         normalize(at(result, row * job.width), at(x, row * job.width), job.width, job.norm)
+
+
+@helper
+def scale_rows(part: int, parts: int, rows: int, job: Scaling) -> None:
+    width = job.width
+    for row in range(*share(rows, part, parts)):
+        factors = at(pointer(job.factors, np.float32), row * job.factor_width)
+        constant = job.constant * factors[0] if job.factor_width == 1 else job.constant
+        for index in range(0, width, LANES):
+            values = load_until(at(pointer(job.x, np.float32), row * width), index, width) * constant
+            if job.factor_width > 1:
+                values *= load_until(factors, index, width)
+            if job.addend:
+                values += load_until(at(pointer(job.addend, np.float32), row * width), index, width)
+            store_until(at(pointer(job.result, np.float32), row * job.result_stride), index, width, values)
 
 
 @helper
