@@ -59,8 +59,6 @@ class Loop:
         self._scheduler = Scheduler(settings, runner.limits, now(), runner.ceiling, about)
         self._grammars = grammars
         self._now = now
-        # A draft continues the tokens committed, so speculation cannot plan ahead.
-        self._overlaps = runner.depth > 1 and not settings.speculate
         self._in_flight: Step | None = None
         self._held = False
 
@@ -108,7 +106,7 @@ class Loop:
             if step:
                 self.runner.sample(step, self._grammars.masks(step) if self._grammars else {})
                 updates += self._follow_grammars()
-                if self._overlaps:
+                if self.runner.depth > 1:
                     self._in_flight = step
                 else:
                     self._commit(step, updates)

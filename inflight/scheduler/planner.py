@@ -1,6 +1,6 @@
 """Makes the next step: generation first, then contexts, then drafts."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from inflight.scheduler.admission import Admission, Selection
@@ -11,7 +11,7 @@ from inflight.scheduler.preemption import newest_surplus, yielding
 from inflight.scheduler.roster import Roster
 from inflight.scheduler.sequence import SequenceState
 from inflight.scheduler.settings import Limits, SchedulingSettings
-from inflight.scheduler.speculation import Drafter
+from inflight.scheduler.speculation import DraftPlanner
 from inflight.scheduler.step import NewBlocks, Start, Step
 from inflight.scheduler.step_time import Work
 
@@ -37,14 +37,14 @@ class Planner:
         policy: PolicyGuard,
         roster: Roster,
         pool: BlockPool,
-        drafter: Drafter | None,
+        drafts: DraftPlanner | None,
     ) -> None:
         self.wake_time: float | None = None
         self._limits = limits
         self._policy = policy
         self._roster = roster
         self._pool = pool
-        self._drafter = drafter
+        self._drafts = drafts
         self._admission = Admission(settings, limits, policy, roster.queue, pool)
         self._settings = settings
 
@@ -150,7 +150,9 @@ class Planner:
         counts = [1] * generating + list(selection.shares.values())
         drafts = self._draft(sequences[:generating], counts, new_blocks)
         positions += [each.planned for each in selection.shares]
-        for sequence, count in zip(sequences, counts, strict=True):
+        for sequence in sequences[:generating]:
+            sequence.planned += 1
+        for sequence, count in selection.shares.items():
             sequence.planned += count
         ending = [
             entry
@@ -174,20 +176,20 @@ class Planner:
             // (len(self._roster.running) * self._pool.groups),
         )
 
-    def _draft(
-        self, generating: list[SequenceState], counts: list[int], new_blocks: NewBlocks
-    ) -> dict[int, Sequence[int]]:
+    def _draft(self, generating: list[SequenceState], counts: list[int], new_blocks: NewBlocks) -> dict[int, int]:
         """Drafts take only tokens and blocks that nothing else wants."""
-        if not self._drafter or not generating:
+        if not self._drafts or not generating:
             return {}
         pool, drafts = self._pool, {}
-        share = self._drafter.allowance(sum(counts), self._limits.max_num_tokens) // len(generating)
+        share = self._drafts.allowance(sum(counts), self._limits.max_num_tokens) // len(generating)
         for entry, sequence in enumerate(generating if share > 0 else ()):
-            room = pool.spare_room(sequence) - sequence.planned - 1
-            if tokens := self._drafter.draft(sequence, min(share, room)):
-                drafts[entry] = tokens
-                counts[entry] += len(tokens)
-                pool.grow(sequence, sequence.planned + counts[entry], new_blocks)
+            # The token after the drafts gets its room now, since the next step may be planned before they roll back.
+            end = min(pool.spare_room(sequence) - 1, sequence.last)
+            if (count := min(share, self._drafts.wanted(sequence), end - sequence.planned - 1)) > 0:
+                drafts[entry] = count
+                counts[entry] += count
+                sequence.planned += count
+                pool.grow(sequence, sequence.planned + 2, new_blocks)
         return drafts
 
 

@@ -15,7 +15,7 @@ from inflight.scheduler.request import FinishReason, Request, Update
 from inflight.scheduler.roster import Roster
 from inflight.scheduler.sequence import SequenceState
 from inflight.scheduler.settings import CHANGEABLE, Limits, SchedulingSettings, check_fits
-from inflight.scheduler.speculation import Drafter, NgramProposer
+from inflight.scheduler.speculation import DraftPlanner
 from inflight.scheduler.stats import Stats
 from inflight.scheduler.step import Step, StepResult
 from inflight.scheduler.step_log import StepLog
@@ -45,8 +45,8 @@ class Scheduler:
         self._pool = BlockPool(limits, settings.prefix_cache)
         self._log: StepLog = StepLog(settings.step_log, self.describe() | dict(about or {}), now)
         self._roster = Roster(self._policy, self._pool, self._log, now)
-        self._drafter = Drafter(NgramProposer()) if settings.speculate else None
-        self._planner = Planner(settings, limits, self._policy, self._roster, self._pool, self._drafter)
+        self._drafts = DraftPlanner() if settings.speculate else None
+        self._planner = Planner(settings, limits, self._policy, self._roster, self._pool, self._drafts)
         self._flights: deque[Flight] = deque()
         self._planned = 0
         self._committed_at = now
@@ -113,6 +113,7 @@ class Scheduler:
         updates += self._commit_generation(flight, result, now) + self._commit_contexts(flight, result, now)
         self._roster.release_finished()
         start, self._committed_at = max(flight.time, self._committed_at), now
+        step = step.with_drafts(result.drafts)
         work = step.work()
         self._policy.observe(StepReport(now - start, work, flight.sequences, tuple(step.counts)))
         self._count(step, now - start)
@@ -149,7 +150,7 @@ class Scheduler:
             self._policy.show(state_of(settings, limits, now, len(self._roster.queue), Work()))
             self._roster.follow(self._policy)
         self.settings, self.limits, self._pool.step_tokens = settings, limits, limits.max_num_tokens
-        self._planner = Planner(settings, limits, self._policy, self._roster, self._pool, self._drafter)
+        self._planner = Planner(settings, limits, self._policy, self._roster, self._pool, self._drafts)
         self._log.reconfigure(now, self.describe())
 
     def describe(self) -> dict[str, Any]:
@@ -183,15 +184,17 @@ class Scheduler:
     def _commit_generation(self, flight: Flight, result: StepResult, now: float) -> list[Update]:
         """The hot loop: most entries bring one token, and nothing else happens to them."""
         step, updates = flight.step, []
-        special, late = {*step.drafts, *result.logprobs}, self._roster.late
+        special, late = {*result.drafts, *result.logprobs}, self._roster.late
+        for entry, count in step.drafts.items():
+            flight.sequences[entry].planned -= count  # `_emit` adds the accepted ones again
         for entry, sequence, tokens in zip(range(step.generating), flight.sequences, result.tokens, strict=False):
             sequence.computed = computed = sequence.computed + 1
             if sequence.ended:
-                sequence.computed += step.counts[entry] - 1
-            elif late and sequence in late:
+                continue
+            if late and sequence in late:
                 self._void(sequence, flight, now)
             elif computed == sequence.last or tokens[0] in sequence.stops or entry in special:
-                updates.append(self._emit(sequence, step, entry, tokens, result, now))
+                updates.append(self._emit(sequence, entry, tokens, result, now))
             else:
                 sequence.tokens.append(tokens[0])
                 if computed >= sequence.next_fill:
@@ -213,7 +216,7 @@ class Scheduler:
                 self._void(sequence, flight, now)
             elif sequence.computed == sequence.context_end:
                 self._roster.waits.mark(sequence, "generation", now)
-                updates.append(self._emit(sequence, step, entry, sampled.get(entry, ()), result, now))
+                updates.append(self._emit(sequence, entry, sampled.get(entry, ()), result, now))
             else:
                 self._pool.share(sequence)
         return updates
@@ -227,16 +230,17 @@ class Scheduler:
         flight.paused.append(sequence.id)
 
     def _emit(
-        self, sequence: SequenceState, step: Step, entry: int, tokens: Sequence[int], result: StepResult, now: float
+        self, sequence: SequenceState, entry: int, tokens: Sequence[int], result: StepResult, now: float
     ) -> Update:
         """Take in an entry's tokens, up to a stop. `computed` stands past the first position that yielded one."""
         stop = next((count for count, token in enumerate(tokens, 1) if token in sequence.stops), None)
         update = Update(sequence.id, tokens[:stop], result.logprobs.get(entry, ())[:stop])
         sequence.tokens.extend(update.tokens)
-        if self._drafter and entry in step.drafts:
-            drafted, accepted = len(step.drafts[entry]), len(update.tokens) - 1
-            sequence.planned = sequence.computed = sequence.computed + accepted
-            self._drafter.verified(sequence, drafted, accepted)
+        if self._drafts and entry in result.drafts:
+            drafted, accepted = result.drafts[entry], len(update.tokens) - 1
+            sequence.planned += accepted
+            sequence.computed += accepted
+            self._drafts.verified(sequence, drafted, accepted)
             self._roster.totals.draft_tokens += drafted
             self._roster.totals.accepted_draft_tokens += accepted
         self._pool.share(sequence)

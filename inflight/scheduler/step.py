@@ -1,7 +1,7 @@
 """What the scheduler asks of a runner, and what the runner answers."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from inflight.scheduler.request import Logprob, Request
 from inflight.scheduler.step_time import Work
@@ -27,6 +27,9 @@ class Step:
     Entry i computes `counts[i]` tokens of sequence `ids[i]`, from position `positions[i]` on. The first `generating`
     entries are in generation: each computes the token last sampled for its seat, which the scheduler may not have seen
     yet, and then its drafts. The others are contexts, and compute tokens given in their `Start`.
+
+    The runner guesses the drafts, and may find fewer than are planned. At depth two a generating entry's position is an
+    upper bound: it counts every draft planned for the step in flight as accepted.
     """
 
     number: int
@@ -38,13 +41,22 @@ class Step:
     sampled: Sequence[int]  # the entries that yield tokens, ascending: all in generation, and contexts that end here
     starts: Sequence[Start] = ()
     new_blocks: NewBlocks = field(default_factory=list)
-    drafts: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by entry; at depth one only
+    drafts: Mapping[int, int] = field(default_factory=dict)  # by entry, ascending: how many of its tokens are drafts
     shared_reads: int = 0  # for cost models: see `Work`
+
+    def with_drafts(self, drafts: Mapping[int, int]) -> "Step":
+        """The step with only so many of its drafts."""
+        if drafts == self.drafts:
+            return self
+        counts = list(self.counts)
+        for entry in self.drafts:
+            counts[entry] = 1 + drafts.get(entry, 0)
+        return replace(self, counts=counts, drafts=drafts)
 
     def work(self) -> Work:
         first = self.generating
         chunks = zip(self.positions[first:], self.counts[first:], strict=True)
-        drafts = sum(map(len, self.drafts.values()))
+        drafts = sum(self.drafts.values())
         return Work.of(first, sum(self.positions[:first]), chunks, drafts, self.shared_reads)
 
 
@@ -58,3 +70,4 @@ class StepResult:
     prompt_logprobs: Mapping[int, Sequence[Logprob]] = field(default_factory=dict)
     vectors: Mapping[int, Sequence[float]] = field(default_factory=dict)
     not_finite: Collection[int] = ()  # the entries whose results are NaN or infinite
+    drafts: Mapping[int, int] = field(default_factory=dict)  # those of `Step.drafts` that were guessed and verified

@@ -79,7 +79,7 @@ class StepLog:
             "work": step.work(),
         }
         if step.drafts:
-            line["drafts"] = {step.ids[entry]: len(tokens) for entry, tokens in step.drafts.items()}
+            line["drafts"] = {step.ids[entry]: count for entry, count in step.drafts.items()}
         self._write({**line, **gauges})
 
     def flush(self) -> None:

@@ -26,7 +26,8 @@ class Lagging(NoGpu):
     def download(self, tensor):
         with _disable_current_modes():
             target = torch.full(tensor.shape, -7, dtype=tensor.dtype)
-            self.pending.append((target, torch.full_like(target, 5) if tensor.is_meta else tensor.clone()))
+            made_up = 0 if tensor.dtype == torch.bool else 5  # every token is 5, and no draft is lost
+            self.pending.append((target, torch.full_like(target, made_up) if tensor.is_meta else tensor.clone()))
         return target
 
     def mark(self):

@@ -61,6 +61,11 @@ def next_token(tokens):
     return tokens[-3] if len(tokens) > 3 and digest % 5 else digest % 12
 
 
+def guess(tokens, most):
+    """A toy drafter, which sometimes has fewer drafts than it may."""
+    return (tokens[-3:] * most)[: most - (len(tokens) % 7 == 0)]
+
+
 def answer(request):
     """What the toy model says to a request on its own."""
     tokens = list(request.prompt)
@@ -82,6 +87,7 @@ class ToyRunner:
         self.limits = self.ceiling = limits
         self.depth, self.clock = depth, clock
         self.steps, self.faults = [], []
+        self.rejected = {}  # by seat: the drafts planned for the step in flight that came to nothing
         self.cells, self.seats, self.writing, self.results = {}, {}, {}, {}
 
     def launch(self, step):
@@ -98,9 +104,12 @@ class ToyRunner:
             self.check(all(0 <= block < self.limits.blocks * len(windows) for block in blocks), "a block out of range")
             table.update(enumerate(blocks, first))
         self.writing[step.number] = {}
-        self.results[step.number] = StepResult([], {}, {}, {})
+        self.results[step.number] = StepResult([], {}, {}, {}, drafts={})
         for entry, seat in enumerate(step.seats):
             self.check(self.seats[seat]["request"].id == step.ids[entry], "another's seat")
+            if entry < step.generating:
+                bound = len(self.seats[seat]["known"]) - 1 + self.rejected.get(seat, 0)
+                self.check(step.positions[entry] == bound, "a cursor that is not the upper bound")
 
     def sample(self, step, masks):
         """The forward pass runs here, since only now is the last token of each sequence certain."""
@@ -111,7 +120,11 @@ class ToyRunner:
                 self.check((position, count, any(tables)) == (0, len(known), False), "a whole input was cut")
                 result.vectors[entry] = [sum(known)]
                 continue
-            drafts = list(step.drafts.get(entry, ()))
+            drafts = guess(known, step.drafts[entry]) if entry in step.drafts else []
+            if entry < step.generating:
+                position, count = len(known) - 1, 1 + len(drafts)
+            if drafts:
+                result.drafts[entry] = len(drafts)
             self.check(count == len(fed := (known + drafts)[position : position + count]), "unknown tokens")
             seen = (known + drafts)[: position + count]
             for group, (table, window) in enumerate(zip(tables, self.limits.windows, strict=True)):
@@ -131,12 +144,13 @@ class ToyRunner:
                 while len(tokens) <= len(drafts) and tokens[-1] == drafts[len(tokens) - 1]:
                     tokens.append(next_token(seen[: first + len(tokens)]))
                 known += tokens
+                self.rejected[seat] = step.drafts.get(entry, 0) + 1 - len(tokens)
                 result.tokens.append(tokens)
                 if request.params.logprobs is not None:
                     result.logprobs[entry] = [Logprob(-token, ()) for token in tokens]
 
     def collect(self, step):
-        written = self.writing.pop(step.number)
+        written, self.rejected = self.writing.pop(step.number), {}
         for later in self.steps[step.number :]:
             handed = {block for _, _, blocks in later.new_blocks for block in blocks}
             self.check(not handed & written.keys(), "a block was handed out while a step in flight wrote it")

@@ -71,7 +71,7 @@ class FitfulGrammars(Grammars):
 
     def masks(self, step):
         for entry in step.sampled:
-            if entry not in step.drafts and self.rng.random() < 0.1:
+            if self.rng.random() < 0.1:
                 self.hold(step.ids[entry], self.rng.choice(["held", "late"]))
         return {}
 

@@ -105,7 +105,7 @@ class CostRunner:
     def _verify(self, step: Step, entry: int) -> list[int]:
         """Every draft is rejected, since filler tokens cannot show how often a real one would be right."""
         seat = step.seats[entry]
-        position = step.positions[entry] + step.counts[entry] - len(step.drafts.get(entry, ()))
+        position = step.positions[entry] + step.counts[entry] - step.drafts.get(entry, 0)
         if position == self._stops[seat]:
             return [min(self._requests[seat].stop_token_ids)]
         return [*self._filler[position % len(self._filler)]]
@@ -128,7 +128,7 @@ class CostRunner:
                 first = step.positions[entry] + 1
                 following = request.prompt[first : first + step.counts[entry]]
                 prompt_logprobs[entry] = [self._logprob(token, request.params.prompt_logprobs) for token in following]
-        return StepResult(tokens, logprobs, prompt_logprobs, vectors)
+        return StepResult(tokens, logprobs, prompt_logprobs, vectors, drafts=step.drafts)
 
     def _logprob(self, token: int, alternatives: int) -> Logprob:
         """Each alternative is half as likely as the one before."""

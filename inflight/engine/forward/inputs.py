@@ -35,7 +35,7 @@ class Entries(NamedTuple):
 class BatchInputs(NamedTuple, Generic[Held]):
     """The fields of a `Batch` that change with each step."""
 
-    token_ids: Held  # 0 for a generating entry's first token, which only the device knows
+    token_ids: Held  # 0 for a generating entry's tokens, which only the device knows
     positions: Held
     slots: list[Held]
     query_starts: Held
@@ -101,6 +101,14 @@ class Inputs:
     def write_tables(self, changes: TableChanges[Tensor]) -> None:
         self._device_tables.view(-1).index_put_((changes.places,), changes.blocks)
 
+    def roll_back(self, batch: BatchInputs[Tensor], entries: int, owners: Tensor, rejected: Tensor) -> None:
+        """Move the first `entries` back by their seats' `rejected`. `owners` has the seat of each of their tokens."""
+        positions = batch.positions[: len(owners)].sub_(rejected[owners])
+        batch.lengths[:entries].sub_(rejected[batch.seats[:entries]])
+        blocks, offsets = self._device_tables[:, owners, positions // self._block_size], positions % self._block_size
+        for slots, held in zip(batch.slots, blocks, strict=True):
+            torch.add(offsets, held, alpha=self._block_size, out=slots[: len(owners)])
+
     def with_tables(self, batch: BatchInputs[Tensor]) -> Batch:
         return Batch(**batch._asdict(), block_tables=self._group_tables)
 
@@ -110,8 +118,6 @@ class Inputs:
         owners, (block, offset) = seats.repeat(counts), np.divmod(positions, self._block_size)
         slots = [tables[owners, block] * self._block_size + offset for tables in self._tables]
         token_ids = np.zeros(len(positions), np.int32)
-        for entry, drafts in step.drafts.items():
-            token_ids[starts[entry] + 1 : starts[entry + 1]] = drafts
         for entry in range(step.generating, len(seats)):
             known = self._known[step.seats[entry]][step.positions[entry] :]
             token_ids[starts[entry] : starts[entry + 1]] = known[: step.counts[entry]]

@@ -7,11 +7,13 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
+from inflight.engine.drafters.loading import DRAFTERS
 from inflight.engine.forward.device import Action, Device, open_device
 from inflight.engine.forward.graphs import Graphs, buckets_for
 from inflight.engine.forward.inputs import BatchInputs, Entries, Held, Inputs, TableChanges
 from inflight.engine.runners.memory import cpu_ceiling, default_limits, fit_cache
 from inflight.engine.runners.selftest import verify_kernels
+from inflight.engine.runners.speculation import Drafted, Speculation
 from inflight.engine.runners.warmup import warmup_steps
 from inflight.engine.sampling.masks import Masks
 from inflight.engine.sampling.sampler import DrawInputs, Sampler, Sampling
@@ -36,9 +38,9 @@ class StepInputs(NamedTuple, Generic[Held]):
 
 
 class Launched(NamedTuple):
+    step: Step  # with the drafts that it really has
+    drafted: Drafted | None
     sampling: Sampling
-    hidden: Tensor
-    draws: DrawInputs[Tensor]
 
 
 class ModelRunner:
@@ -53,8 +55,9 @@ class ModelRunner:
         self.model = load_model(model) if isinstance(model, ModelSettings) else model
         self.device = device or open_device(self.model.kernels)
         self.depth, self.description = self.device.depth, str(self.model.kernels.options)
-        self._launched: Launched | None = None
-        self._sampled: tuple[Sampling, Action] | None = None
+        self._drafter = DRAFTERS[scheduling.speculate] if scheduling.speculate else None
+        self._launched: tuple[Launched, Tensor, DrawInputs[Tensor]] | None = None  # with its hidden states
+        self._sampled: tuple[Launched, Action] | None = None
         self._graphs: Graphs | None = None
         try:
             with self.device.active():
@@ -95,7 +98,7 @@ class ModelRunner:
         self._set_up(replace(limits, kv_cache_tokens=limits.block_size), buckets_for(limits.max_num_tokens)[-1:])
         free = self._free_memory()
         self._graphs = None
-        del self._cache, self._inputs, self._sampler
+        del self._cache, self._inputs, self._sampler, self._speculation
         self.device.release()
         return free
 
@@ -105,6 +108,7 @@ class ModelRunner:
         self._cache = model.cache_layout.allocate(model.kernels, CacheSize(limits.block_size, limits.blocks, seats))
         self._inputs = Inputs(limits, device.torch_device)
         self._sampler = Sampler(device, model.logits, self._draw_function(), seats, vocabulary)
+        self._speculation = Speculation(self._drafter, device, self._inputs, self._sampler) if self._drafter else None
         if not device.is_gpu:
             tokens, seats = min(tokens, CPU_WARMUP_TOKENS), min(seats, CPU_WARMUP_SEATS)
         elif model.kernels.capturable:
@@ -122,6 +126,10 @@ class ModelRunner:
         with self.device.active():
             for start in step.starts:
                 self._sampler.start(start)
+            drafted = None
+            if self._speculation:
+                drafted = self._speculation.draft(step, self._sampled[0].drafted if self._sampled else None)
+                step = drafted.step
             entries = Entries.of(step)
             changes = self._inputs.update(step)
             sampling = self._sampler.prepare(step, entries)
@@ -134,8 +142,12 @@ class ModelRunner:
                 self._inputs.write_tables(inputs.tables)
             if step.generating:
                 self._fill_last_tokens(step, inputs.batch)
+            if self._speculation and drafted:
+                self._speculation.fill(drafted, entries, inputs.batch)
+            if step.drafts:
+                sampling.computed = inputs.batch.token_ids[inputs.batch.output_rows[: len(sampling.seats)]]
             hidden = self._graphs.run(inputs.batch) if self._graphs else self._forward(inputs.batch)
-            self._launched = Launched(sampling, hidden, inputs.draws)
+            self._launched = Launched(step, drafted, sampling), hidden, inputs.draws
 
     def _fill_last_tokens(self, step: Step, batch: BatchInputs[Tensor]) -> None:
         last, seats = self._sampler.last_tokens, batch.seats[: step.generating]
@@ -146,14 +158,21 @@ class ModelRunner:
 
     def sample(self, step: Step, masks: Masks) -> None:
         assert self._launched is not None
-        (sampling, hidden, draws), self._launched = self._launched, None
+        (launched, hidden, draws), self._launched = self._launched, None
+        step, drafted, sampling = launched
         with self.device.active():
-            self._sampler.sample(step, sampling, hidden, draws, masks)
-            self._sampled = sampling, self.device.mark()
+            if self._speculation and drafted and drafted.rejected is not None:
+                self._speculation.settle(step, sampling)
+                draws = self.device.upload_record(self._sampler.draw_inputs(sampling))  # which depend on the positions
+            self._sampler.sample(sampling, hidden, draws, masks)
+            self._sampled = launched, self.device.mark()
 
     def collect(self, step: Step) -> StepResult:
         assert self._sampled is not None
-        (sampling, wait), self._sampled = self._sampled, None
+        ((step, _, sampling), wait), self._sampled = self._sampled, None
         wait()
         with self.device.active():
-            return self._sampler.collect(step, sampling)
+            result = self._sampler.collect(step, sampling)
+        if self._speculation:
+            self._speculation.collected(step, result)
+        return result

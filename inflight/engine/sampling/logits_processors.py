@@ -24,7 +24,7 @@ class Row(NamedTuple):
     place: int
     seat: int
     position: int  # of the token to choose
-    drafts: Sequence[int]  # that come before it in this step
+    drafts: Sequence[int]  # that come before it in this step, as indices of `computed`
     mask: Array | None  # of its grammar
 
 
@@ -52,7 +52,7 @@ class LogitsProcessors:
         self._counts = torch.empty((seats, vocabulary), dtype=torch.int32, device=device.torch_device)
         (self._bits,) = device.upload(1 << np.arange(8, dtype=np.uint8))
         self._allowed_by: dict[int, Array | None] = {}  # a bit for each of `allowed_token_ids`
-        self._outputs: dict[int, deque[int]] = {}  # the last few, for bad words of several tokens
+        self.outputs: dict[int, deque[int]] = {}  # the last few, for bad words of several tokens
         self.penalised = np.zeros(seats, bool)
         self.until = np.zeros(seats, np.int32)  # a seat's rows are processed before this position
 
@@ -72,26 +72,29 @@ class LogitsProcessors:
         if params.allowed_token_ids:
             allowed = np.bincount(params.allowed_token_ids, minlength=self._vocabulary)
             self._allowed_by[seat] = np.packbits(allowed, bitorder="little")
-        self._outputs.pop(seat, None)
+        self.outputs.pop(seat, None)
         if longest := max(map(len, request.bad_endings), default=0):
-            self._outputs[seat] = deque(start.output, longest)
+            self.outputs[seat] = deque(start.output, longest)
         if self.penalised[seat]:
             counts = np.bincount(np.array(start.output, np.int64), minlength=self._vocabulary) * IN_OUTPUT
             counts[np.array(request.prompt)] |= IN_PROMPT
             self._counts[seat].copy_(self._device.upload(counts.astype(np.int32))[0])
 
-    def count(self, seats: Array, uploaded: Tensor, tokens: Tensor) -> None:
-        """Note new output tokens, in order. Only a bad word of several tokens makes this wait for the device."""
+    def count(self, seats: Array, uploaded: Tensor, tokens: Tensor, lost: Tensor | None = None) -> None:
+        """Note new output tokens on the device, but for those that are `lost` behind a wrong draft."""
         if self.penalised[seats].any():  # the counts of a seat without penalties are never read
             places = uploaded.long() * self._vocabulary + tokens
-            self._counts.view(-1).index_add_(0, places, torch.full_like(tokens, IN_OUTPUT))
-        if self._outputs and not self._outputs.keys().isdisjoint(seats.tolist()):
-            for seat, token in zip(seats.tolist(), tokens.tolist(), strict=True):
-                if seat in self._outputs:
-                    self._outputs[seat].append(token)
+            added = torch.full_like(tokens, IN_OUTPUT)
+            self._counts.view(-1).index_add_(0, places, added if lost is None else added.masked_fill_(lost, 0))
 
-    def apply(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        """Change `logits`, [rows, vocabulary] float32, in place."""
+    def collected(self, seats: Array, tokens: Array) -> None:
+        """Note them on the host, which is in time for the next step's `apply`."""
+        for seat, token in zip(seats.tolist(), tokens.tolist(), strict=True) if self.outputs else ():
+            if seat in self.outputs:
+                self.outputs[seat].append(token)
+
+    def apply(self, logits: Tensor, rows: Sequence[Row], computed: Tensor | None = None) -> None:
+        """Change `logits`, [rows, vocabulary] float32, in place. `computed` has the step's tokens, if it has drafts."""
         rows = [row._replace(mask=self._allowed_by[row.seat]) if row.mask is None else row for row in rows]
         additions = [(row.place, *self._biases[row.seat]) for row in rows if len(self._biases[row.seat][0])]
         for row in rows:
@@ -101,7 +104,7 @@ class LogitsProcessors:
             places = np.concatenate([place * self._vocabulary + tokens for place, tokens, _ in additions])
             logits.view(-1).index_add_(0, *self._device.upload(places, np.concatenate([each[2] for each in additions])))
         if penalised := [row for row in rows if self.penalised[row.seat]]:
-            self._penalise(logits, penalised)
+            self._penalise(logits, penalised, computed)
         if masks := {row.place: self._allowed(row, row.mask) for row in rows if row.mask is not None}:
             self._mask(logits, masks)
 
@@ -110,7 +113,7 @@ class LogitsProcessors:
         early = row.position < len(request.prompt) + request.params.min_tokens
         banned = [token for token in request.stop_token_ids if 0 <= token < self._vocabulary] if early else []
         if request.bad_endings:
-            output = (*self._outputs.get(row.seat, ()), *row.drafts)
+            output = tuple(self.outputs.get(row.seat, ()))
             banned += [token for at in range(len(output) + 1) for token in request.bad_endings.get(output[at:], ())]
         return banned
 
@@ -121,15 +124,16 @@ class LogitsProcessors:
         continuing[self._banned(row)] = 0
         return np.packbits(continuing if continuing.any() else allowed, bitorder="little")
 
-    def _penalise(self, logits: Tensor, rows: Sequence[Row]) -> None:
+    def _penalise(self, logits: Tensor, rows: Sequence[Row], computed: Tensor | None) -> None:
         seats = np.array([row.seat for row in rows])
-        drafted = [index * self._vocabulary + token for index, row in enumerate(rows) for token in row.drafts]
+        drafted = [(index * self._vocabulary, at) for index, row in enumerate(rows) for at in row.drafts]
         places, on_seats, drafts, penalties = self._device.upload(
             np.array([row.place for row in rows]), seats, np.array(drafted, np.int64), self._penalties[seats]
         )
         counts = self._counts.index_select(0, on_seats)
-        if drafted:
-            counts.view(-1).index_add_(0, drafts, torch.full_like(drafts, IN_OUTPUT, dtype=torch.int32))
+        if drafted and computed is not None:
+            tokens = computed[drafts[:, 1]]
+            counts.view(-1).index_add_(0, drafts[:, 0] + tokens, torch.full_like(tokens, IN_OUTPUT))
         repeats = bool((self._penalties[seats, 0] != 1).any())
         if self._device.is_gpu:
             logits.index_copy_(0, places, _penalised(logits.index_select(0, places), counts, penalties, repeats))

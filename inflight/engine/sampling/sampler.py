@@ -1,6 +1,6 @@
 """From hidden states to tokens, with no wait for the device until a step is collected."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple
 
@@ -55,6 +55,8 @@ class Sampling:
     offsets: Array  # [rows], how many of its entry's drafts precede the row
     prompts: list[tuple[int, int, Array]]  # entry, alternatives, and the prompt tokens to score
     output_rows: Array  # the rows' tokens in the batch, then those that precede the prompt tokens
+    computed: Tensor | None = None  # [rows], if there are drafts: the token before each row's own
+    lost: Tensor | None = None  # [rows], if there are drafts: whether the row follows a wrong one
     masked: Masks = field(default_factory=dict)
     tokens: list[Tensor] = field(default_factory=list)  # by slice
     checksums: list[Tensor] = field(default_factory=list)  # by slice: finite for each row whose arithmetic held
@@ -82,6 +84,7 @@ class Sampler:
         self._alternatives = np.zeros(seats, np.int32)  # -1 for no logprobs
         self._scoring_prompt: dict[int, Request] = {}
         self.last_tokens = torch.zeros(seats, dtype=torch.int32, device=device.torch_device)
+        self.rejected = torch.zeros_like(self.last_tokens)  # drafts, in the last step that had any
 
     def start(self, start: Start) -> None:
         seat, request, params = start.seat, start.request, start.request.params
@@ -132,29 +135,42 @@ class Sampler:
         drawn = uniform(self._seeds[seats], sampling.positions) if temperature.any() else temperature
         return DrawInputs(seats, temperature, self._top_k[seats], top_p, min_p, drawn)
 
-    def sample(self, step: Step, sampling: Sampling, hidden: Tensor, draws: DrawInputs[Tensor], masks: Masks) -> None:
+    def sample(self, sampling: Sampling, hidden: Tensor, draws: DrawInputs[Tensor], masks: Masks) -> None:
         sampling.masked = masks
-        rows = len(sampling.seats)
-        for begin in range(0, rows, SLICE_ROWS):
-            part = slice(begin, min(begin + SLICE_ROWS, rows))
-            draw = draws if rows <= SLICE_ROWS else DrawInputs(*(each[part] for each in draws))
-            tokens = self._choose(step, sampling, part, hidden[part], draw)
+        rows, chosen = len(sampling.seats), []
+        processed = self._processed_rows(sampling)
+        reporting = (self._alternatives[sampling.seats] >= 0).any()
+        parts = zip(*(each.split(SLICE_ROWS) for each in draws), strict=True) if rows > SLICE_ROWS else [draws]
+        for begin, fields in zip(range(0, rows, SLICE_ROWS), parts, strict=False):
+            part, draw = slice(begin, min(begin + SLICE_ROWS, rows)), DrawInputs(*fields)
+            tokens = self._choose(sampling, part, hidden[part], draw, processed.get(begin, []), bool(reporting))
+            chosen.append(tokens)
             sampling.tokens.append(self._device.download(tokens))
-            if not step.drafts:
+            if sampling.computed is None:
                 self._remember(sampling.seats[part], draw.seats, tokens)
+        if sampling.computed is not None:
+            self._verify(sampling, draws.seats, torch.cat(chosen), sampling.computed)
         for entry, alternatives, prompt in sampling.prompts:
             for tokens in self._device.upload(prompt)[0].split(self._prompt_rows):
                 logits = self._logits(hidden[rows : rows + len(tokens)]).float()
                 sampling.prompt_scores.append((entry, score(self._device, logits, tokens, alternatives)))
                 rows += len(tokens)
 
-    def _choose(self, step: Step, sampling: Sampling, part: slice, hidden: Tensor, draw: DrawInputs[Tensor]) -> Tensor:
+    def _choose(
+        self,
+        sampling: Sampling,
+        part: slice,
+        hidden: Tensor,
+        draw: DrawInputs[Tensor],
+        processed: list[Row],
+        reporting: bool,
+    ) -> Tensor:
         raw = logits = self._logits(hidden).float().contiguous()
-        alternatives = self._alternatives[sampling.seats[part]]
-        reporting = alternatives.max() >= 0
-        if processed := self._processed_rows(step, sampling, part):
-            logits = raw.clone() if reporting else raw
-            self._processors.apply(logits, processed)
+        alternatives = self._alternatives[sampling.seats[part]] if reporting else np.zeros(0, np.int32)
+        counts = set(alternatives.tolist()) - {-1}
+        if processed:
+            logits = raw.clone() if counts else raw
+            self._processors.apply(logits, processed, sampling.computed)
         tokens = self._draw(
             logits,
             Draw(
@@ -165,42 +181,66 @@ class Sampler:
         chosen = raw.gather(1, tokens.long().unsqueeze(1)).squeeze(1)
         sampling.checksums.append(self._device.download(chosen.add_(hidden.sum(1, dtype=torch.float32))))
         # Rows go by their own number of alternatives, since the order of ties among the top depends on it.
-        for count in set(alternatives.tolist()) - {-1} if reporting else ():
+        for count in counts:
             asking = np.flatnonzero(alternatives == count)
             (index,) = self._device.upload(asking)
             scores = score(self._device, raw.index_select(0, index), tokens.index_select(0, index), count)
             sampling.scores.append(((asking + part.start).tolist(), scores))
         return tokens
 
-    def _processed_rows(self, step: Step, sampling: Sampling, part: slice) -> list[Row]:
-        asking = sampling.positions[part] < self._processors.until[sampling.seats[part]]
+    def _processed_rows(self, sampling: Sampling) -> dict[int, list[Row]]:
+        """By the first row of their slice."""
+        asking = sampling.positions < self._processors.until[sampling.seats]
         if sampling.masked:
-            asking |= np.isin(sampling.entries[part], list(sampling.masked))
-        (places,) = asking.nonzero()
-        if not len(places):
-            return []
+            asking |= np.isin(sampling.entries, list(sampling.masked))
+        (rows,) = asking.nonzero()
+        if not len(rows):
+            return {}
+        slices: dict[int, list[Row]] = {}
         columns = (
-            each[part][places].tolist()
-            for each in (sampling.entries, sampling.seats, sampling.positions, sampling.offsets)
+            each[rows].tolist() for each in (sampling.entries, sampling.seats, sampling.positions, sampling.offsets)
         )
-        return [
-            Row(place, seat, position, step.drafts.get(entry, ())[:offset], sampling.masked.get(entry))
-            for place, entry, seat, position, offset in zip(places.tolist(), *columns, strict=True)
-        ]
+        for row, entry, seat, position, offset in zip(rows.tolist(), *columns, strict=True):
+            place, drafts = row % SLICE_ROWS, range(row + 1 - offset, row + 1)
+            slices.setdefault(row - place, []).append(Row(place, seat, position, drafts, sampling.masked.get(entry)))
+        return slices
 
     def _remember(self, seats: Array, uploaded: Tensor, tokens: Tensor) -> None:
         self.last_tokens.index_put_((uploaded,), tokens)
         self._processors.count(seats, uploaded, tokens)
 
+    def _verify(self, sampling: Sampling, seats: Tensor, tokens: Tensor, computed: Tensor) -> None:
+        """Keep each entry's rows up to the first draft that is not the token chosen in the row before."""
+        offsets = sampling.offsets
+        # A grammar's mask and the ends of bad words hold for an entry's first row alone.
+        unmasked = np.isin(sampling.entries, list(sampling.masked)) | np.isin(
+            sampling.seats, list(self._processors.outputs)
+        )
+        firsts, lasts, barred = self._device.upload(
+            np.arange(len(offsets)) - offsets, np.flatnonzero(np.roll(offsets, -1) == 0), unmasked.astype(np.uint8)
+        )
+        misses = ((computed != tokens.roll(1)) | barred).cumsum(0)
+        lost = misses != misses[firsts]
+        self.rejected.zero_().index_add_(0, seats, lost.int())
+        owners = seats[lasts]
+        self.last_tokens.index_put_((owners,), tokens[lasts - self.rejected[owners]])
+        self._processors.count(sampling.seats, seats, tokens, lost)
+        sampling.lost = self._device.download(lost)
+
     def collect(self, step: Step, sampling: Sampling) -> StepResult:
-        """Once the device has finished. Without drafts this reads no seat, since the next step may have changed it."""
-        tokens: Sequence[Sequence[int]] = _joined(sampling.tokens)[:, None].tolist()
+        """Once the device has finished. No seat of the step has been given to another sequence yet."""
+        drawn = _joined(sampling.tokens)
         scored = {row: each for rows, scores in sampling.scores for row, each in zip(rows, scores.read(), strict=True)}
-        broken = set(np.flatnonzero(~np.isfinite(_joined(sampling.checksums))).tolist())
-        if step.drafts:
-            tokens, kept = self._verify(step, sampling, [token for (token,) in tokens])
-            broken.intersection_update(kept)
-            scored = {row: scored[row] for row in kept if row in scored}
+        broken = np.flatnonzero(~np.isfinite(_joined(sampling.checksums))).tolist()
+        if sampling.lost is None:
+            tokens = drawn[:, None].tolist()
+            self._processors.collected(sampling.seats, drawn)
+        else:
+            kept = ~sampling.lost.numpy()
+            tokens = [each.tolist() for each in np.split(drawn[kept], np.flatnonzero(sampling.offsets[kept] == 0)[1:])]
+            self._processors.collected(sampling.seats[kept], drawn[kept])
+            broken = [row for row in broken if kept[row]]
+            scored = {row: each for row, each in scored.items() if kept[row]}
         logprobs: dict[int, list[Logprob]] = {}
         for row, logprob in scored.items():
             logprobs.setdefault(int(sampling.entries[row]), []).append(logprob)
@@ -209,26 +249,4 @@ class Sampler:
             prompt_logprobs.setdefault(entry, []).extend(scores.read())
         not_finite = {int(sampling.entries[row]) for row in broken}
         not_finite |= {entry for entry, scores in sampling.prompt_scores if not scores.values.isfinite().all()}
-        return StepResult(tokens, logprobs, prompt_logprobs, not_finite=not_finite)
-
-    def _verify(self, step: Step, sampling: Sampling, drawn: list[int]) -> tuple[list[list[int]], list[int]]:
-        """Each entry's tokens up to the first that differs from its draft, and the rows that they came from."""
-        tokens: list[list[int]] = []
-        kept: list[int] = []
-        for row, (entry, offset) in enumerate(zip(sampling.entries.tolist(), sampling.offsets.tolist(), strict=True)):
-            if offset == 0:
-                tokens.append([])
-            # A grammar's mask holds for the first token alone.
-            elif entry in sampling.masked or tokens[-1] != list(step.drafts[entry][:offset]):
-                continue
-            tokens[-1].append(drawn[row])
-            kept.append(row)
-        seats, accepted, last_seats, last = self._device.upload(
-            sampling.seats[kept],
-            np.array(drawn, np.int32)[kept],
-            sampling.seats[sampling.offsets == 0],
-            np.array([each[-1] for each in tokens], np.int32),
-        )
-        self.last_tokens.index_put_((last_seats,), last)
-        self._processors.count(sampling.seats[kept], seats, accepted)
-        return tokens, kept
+        return StepResult(tokens, logprobs, prompt_logprobs, not_finite=not_finite, drafts=step.drafts)

@@ -151,13 +151,13 @@ def test_triton_kernels_in_frozen_graphs_give_the_references_tokens(tiny_model, 
     assert stats.context_tokens < 2 * 258
 
 
-def remote_runner(monkeypatch, folder, **options):
+def remote_runner(monkeypatch, folder, speculate=None, **options):
     monkeypatch.setattr(graphs, "BUCKETS", (1, 16, 48))
     kernels = TritonKernels(KernelOptions(device=META, dtype=torch.bfloat16, **options), RemoteGpu(90, 132))
     model = meta_model(
         read_config(open_checkpoint(folder).read_json("config.json") | {"intermediate_size": 128}), kernels
     )
-    settings = SchedulingSettings(max_num_tokens=400, max_batch_size=33, kv_cache_tokens=1 << 14)
+    settings = SchedulingSettings(max_num_tokens=400, max_batch_size=33, kv_cache_tokens=1 << 14, speculate=speculate)
     return ModelRunner(model, settings, Remote()), settings
 
 
@@ -178,6 +178,19 @@ def test_no_step_waits_for_the_device_or_mixes_devices(tiny_model, monkeypatch, 
     assert border.copies == stats.steps
 
 
+def test_speculation_keeps_overlap_and_graphs_and_waits_only_to_collect(tiny_model, monkeypatch):
+    runner, settings = remote_runner(monkeypatch, tiny_model, "ngram")
+    device, calls = runner.device, []
+    for name in "launch", "collect":
+        method = getattr(runner, name)
+        setattr(runner, name, lambda step, name=name, method=method: (calls.append(name[0]), method(step))[1])
+    device.waits = device.replays = 0
+    with Border(device):
+        stats = serve(runner, settings, requests(4, 9, (60, 60)), each_step=4)[3]
+    assert stats.draft_tokens and device.waits == stats.steps == device.replays
+    assert "".join(calls) == "l" + "lc" * (stats.steps - 1) + "c"
+
+
 def specialisations(gpu):
     """The keys by which Triton would look its binaries up."""
     backend, binders, keys = make_backend(GPUTarget("cuda", 90, 32)), {}, set()
@@ -191,12 +204,12 @@ def specialisations(gpu):
 
 def test_a_varied_load_needs_no_kernel_that_the_start_did_not_compile(tiny_model, monkeypatch):
     monkeypatch.setattr("inflight.engine.sampling.sampler.SLICE_ROWS", 15)
-    runner, settings = remote_runner(monkeypatch, tiny_model)
+    runner, settings = remote_runner(monkeypatch, tiny_model, "ngram")
     gpu = runner.model.kernels.gpu
     at_start = specialisations(gpu)
     runner._graphs = None  # so that every size of step reaches the kernels
-    serve(runner, settings, requests(40, 70, (1, 7), params=PARAMS[:3]), each_step=17)
-    serve(runner, replace(settings, speculate="ngram"), requests(5, 600, (5, 6), params=PARAMS[:1]))
+    serve(runner, replace(settings, speculate=None), requests(40, 70, (1, 7), params=PARAMS[:3]), each_step=17)
+    serve(runner, settings, requests(5, 600, (5, 6), params=PARAMS[:1]))
     assert specialisations(gpu) == at_start
     assert len(at_start) == 8
 

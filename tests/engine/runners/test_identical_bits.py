@@ -23,7 +23,9 @@ ENDINGS = ("and the tide", "and the gulls", "and then, at last,", "but on Tuesda
 
 @pytest.fixture(scope="module")
 def runner():
-    settings = LoopSettings(model=MODEL, backend="cpu", block_size=16, kv_cache_tokens=160, max_batch_size=8)
+    settings = LoopSettings(
+        model=MODEL, backend="cpu", block_size=16, kv_cache_tokens=160, max_batch_size=8, speculate="ngram"
+    )
     return ModelRunner(settings, settings)
 
 
@@ -69,9 +71,11 @@ def alone(runner, requests):
         ({"policy": "max-utilization", "prefix_cache": False, "budget": 21, "chunking": "equal"}, "pauses"),
         ({"policy": "prefill-first", "budget": 7}, "cached_tokens"),
         ({"policy": "guaranteed-no-evict", "speculate": "ngram"}, "accepted_draft_tokens"),
+        ({"policy": "guaranteed-no-evict", "speculate": "ngram", "depth": 2}, "accepted_draft_tokens"),
     ],
 )
-def test_bits_are_the_same_alone_and_under_load(runner, requests, alone, settings, what_happened):
+def test_bits_are_the_same_alone_and_under_load(runner, requests, alone, settings, what_happened, monkeypatch):
+    monkeypatch.setattr(runner, "depth", settings.pop("depth", 1))
     said, stats = run(runner, requests, **settings)
     assert said == alone
     assert getattr(stats, what_happened)

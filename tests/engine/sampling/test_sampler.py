@@ -1,12 +1,14 @@
 """The runner's sampling, driven by hand and compared with transformers."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from inflight.engine.drafters.interface import Proposal
 from inflight.engine.runners.model import ModelRunner
 from inflight.engine.sampling import sampler
 from inflight.models.settings import ModelSettings
@@ -28,7 +30,7 @@ def oracle(tiny_model):
 @pytest.fixture(scope="module")
 def runner(tiny_model):
     settings = ModelSettings(model=tiny_model, backend="reference", device="cpu")
-    return ModelRunner(settings, SchedulingSettings(kv_cache_tokens=1024))
+    return ModelRunner(settings, SchedulingSettings(kv_cache_tokens=1024, speculate="ngram"))
 
 
 def request(prompt=PROMPT, seed=0, stops=(), **params):
@@ -63,6 +65,9 @@ def generate(runner, requests, total, output=(), draft=lambda seat, tokens: (), 
         if min(map(len, tokens)) >= total:
             return [each[:total] for each in tokens], logprobs, steps
         drafts = [draft(seat, each) for seat, each in enumerate(tokens)]
+        counts = {seat: len(each) for seat, each in enumerate(drafts) if each}
+        proposal = Proposal(counts, torch.tensor([token for each in drafts for token in each], dtype=torch.int32))
+        runner._speculation._drafter = SimpleNamespace(propose=lambda *_, proposal=proposal: proposal)
         steps += 1
         result = run(
             runner,
@@ -71,7 +76,7 @@ def generate(runner, requests, total, output=(), draft=lambda seat, tokens: (), 
             positions=[len(each.prompt) + len(known) - 1 for each, known in zip(requests, tokens, strict=True)],
             counts=[1 + len(each) for each in drafts],
             generating=len(requests),
-            drafts={seat: each for seat, each in enumerate(drafts) if each},
+            drafts=counts,
         )
 
 

@@ -1,0 +1,1 @@
+"""Drafters guess the tokens that a step then verifies. `--speculate` chooses one."""
