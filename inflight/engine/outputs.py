@@ -31,9 +31,10 @@ class Output:
     token_ids: list[int] = field(default_factory=list)  # the EOS or stop that ended it included
     logprobs: list[TokenLogprob] = field(default_factory=list)
     prompt_logprobs: Sequence[Logprob] = ()  # for prompt_token_ids[1:]
+    cached_tokens: int = 0
     # The rest comes with the finish.
     finish_reason: FinishReason | None = None
-    cached_tokens: int = 0
+    stop_string: str = ""  # the one that ended it
     timings: Timings | None = None
     vector: Sequence[float] = ()
 
@@ -47,4 +48,4 @@ def join_into(outputs: dict[int, Output], delta: Output) -> None:
     output.token_ids += delta.token_ids
     output.logprobs += delta.logprobs
     output.finish_reason, output.cached_tokens = delta.finish_reason, delta.cached_tokens
-    output.timings, output.vector = delta.timings, delta.vector
+    output.stop_string, output.timings, output.vector = delta.stop_string, delta.timings, delta.vector

@@ -12,6 +12,7 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from inflight.server import admin, dashboard
+from inflight.server.anthropic import routes as anthropic
 from inflight.server.common.service import Service
 from inflight.server.errors import HttpError, for_client
 from inflight.server.guard import Guard
@@ -25,7 +26,7 @@ _PATH_PARAMETER = {"in": "path", "required": True, "schema": {"type": "string"}}
 
 
 def build_app(service: Service, on_loopback: bool) -> ASGIApp:
-    routes = [route for part in (openai, admin, dashboard) for route in part.routes(service)]
+    routes = [route for part in (openai, anthropic, admin, dashboard) for route in part.routes(service)]
     document = cache(lambda: openapi_document(routes))
 
     async def openapi(request: Request) -> Json:

@@ -60,10 +60,12 @@ class Guard:
 
     def _check_key(self, method: str, path: str, headers: Headers) -> str:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = _hashed(token.encode("latin-1") if scheme.lower() == "bearer" else b"")
+        given = _hashed((token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).encode("latin-1"))
         key, is_admin = _find(given, self._api_keys), _find(given, self._admin_keys) is not None
         if self._api_keys and key is None and not is_admin and path not in self._public:
-            raise HttpError(401, "Send a valid key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+            raise HttpError(
+                401, "Send a valid key as 'Authorization: Bearer KEY', or in x-api-key.", code="invalid_api_key"
+            )
         changes = method not in READING and path.startswith(("/admin", "/reset_prefix_cache"))
         if changes and not is_admin and (self._admin_keys or self._api_keys or not self._on_loopback):
             raise HttpError(403, "This route changes the server, and needs the key given to it as --admin-key.")

@@ -53,6 +53,11 @@ def encode(value: Any) -> bytes:
     return to_json(value, ensure_ascii=True, inf_nan_mode="null")
 
 
+def event(kind: str, /, **fields: Any) -> bytes:
+    """A server-sent event that is named for its type."""
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, **fields}))
+
+
 class JsonResponse(Response):
     media_type = "application/json"
 

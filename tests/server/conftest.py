@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.server.models import MISTRAL_TEMPLATE, save_sentencepiece_model
+from tests.server.models import MISTRAL_TEMPLATE, THINKING_TEMPLATE, save_sentencepiece_model
 from tests.server.support import Server
 from tests.support import MODEL, TINY, save_tiny_model
 
@@ -37,6 +37,24 @@ def paced():
     """A cost model with two seats and a short queue."""
     limits = "--max-batch-size", 2, "--max-queue-size", 3, "--stall-timeout", 0.5
     with Server(MODEL, "--step-time", 0.001, "--max-num-tokens", 256, *limits) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def templated(tmp_path_factory):
+    """Starts a cost model with a chat template."""
+
+    def start(template):
+        folder = tmp_path_factory.mktemp("templated")
+        save_sentencepiece_model(folder, template)
+        return Server(folder, "--step-time", 0.0001)
+
+    return start
+
+
+@pytest.fixture(scope="package")
+def thinker(templated):
+    with templated(THINKING_TEMPLATE) as server:
         yield server
 
 

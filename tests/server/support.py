@@ -14,6 +14,7 @@ import openai
 import psutil
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {
     "type": "object",
@@ -120,7 +121,7 @@ class Server:
     def refusal(self, path, status=400, **body):
         reply = self.http.post(path, json=body)
         assert reply.status_code == status, reply.text[:500]
-        assert reply.json()["error"].keys() == {"message", "type", "param", "code"}
+        assert reply.json()["error"].keys() - {"message", "type"} == (set() if MESSAGES in path else {"param", "code"})
         return reply.json()["error"]
 
     def send(self, path, receive_buffer=None, request_id="", **body):

@@ -4,17 +4,22 @@ import codecs
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from inflight.engine.frontend.tokenizer import Tokenizer
 from inflight.engine.outputs import Output, TokenLogprob
 from inflight.scheduler.request import Logprob, Request, Update
 
+# Is given a text piece by piece. Says whether the answer has begun behind the thinking, and how many of the last bytes
+# belong to the answer, or may yet.
+FindAnswer = Callable[[bytes], tuple[bool, int]]
+
 
 class Stops:
     """Finds stop strings. It works on UTF-8, in which a match of bytes is a match of characters."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], answer_finder: Callable[[], FindAnswer] | None = None) -> None:
+        self.answer_finder = answer_finder
         self._stops = sorted(stop.encode(errors="surrogatepass") for stop in stops)
 
     def first(self, text: bytes, start: int) -> tuple[int, bytes] | None:
@@ -57,13 +62,16 @@ class Choice:
         self._opens_text = tokenizer is not None and not any(tokenizer.pieces[each] for each in self.request.prompt)
         self._held: deque[tuple[int, bytes, Logprob | None]] = deque()
         self._held_text = b""
+        self._find_answer = self._stops.answer_finder() if self._stops and self._stops.answer_finder else None
+        self._answer_bytes = self._cached_tokens = 0
         self._unfinished = b""  # the first bytes of a character
 
     def absorb(self, update: Update) -> Output:
         """What can now be given to the caller."""
         delta = Output(self.index, self.request.prompt, "", [], [], update.prompt_logprobs)
         if self.first_token_time is None:
-            self.first_token_time = time.monotonic()
+            self.first_token_time, self._cached_tokens = time.monotonic(), update.cached_tokens
+        delta.cached_tokens = self._cached_tokens
         for position, token in enumerate(update.tokens):
             if not self.stopped:
                 self._take(delta, token, update.logprobs[position] if update.logprobs else None)
@@ -71,22 +79,31 @@ class Choice:
             self._release_all(delta, len(self._held_text))
             delta.text += self._unfinished.decode(errors="replace")
             delta.finish_reason = "stop" if self.stopped else update.finish_reason
+            delta.stop_string = self.stopped.decode(errors="replace")
             delta.cached_tokens, delta.timings, delta.vector = update.cached_tokens, update.timings, update.vector
         return delta
 
     def _take(self, delta: Output, token: int, logprob: Logprob | None) -> None:
         self.tokens_taken += 1
         piece = self._piece(token)
-        if self._stops is None or self.tokens_taken <= self.request.params.min_tokens:
+        if self._stops is None:
             self._release(delta, token, piece, logprob)
             return
         self._held.append((token, piece, logprob))
         self._held_text += piece
-        if found := self._stops.first(self._held_text, 0):
-            at, self.stopped = found
-            self._release_all(delta, at + len(self.stopped) * self.request.params.include_stop_str_in_output)
-            return
-        safe = self._stops.safe_length(self._held_text)
+        self._answer_bytes += len(piece)
+        if self._find_answer:
+            begun, self._answer_bytes = self._find_answer(piece)
+            self._find_answer = None if begun else self._find_answer
+        safe = max(0, len(self._held_text) - self._answer_bytes)
+        if self.tokens_taken <= self.request.params.min_tokens:
+            safe = len(self._held_text)
+        elif not self._find_answer:
+            if found := self._stops.first(self._held_text, safe):
+                at, self.stopped = found
+                self._release_all(delta, at + len(self.stopped) * self.request.params.include_stop_str_in_output)
+                return
+            safe += self._stops.safe_length(self._held_text[safe:])
         while self._held and (length := len(self._held[0][1])) <= safe:
             self._release(delta, *self._held.popleft())
             self._held_text, safe = self._held_text[length:], safe - length

@@ -10,7 +10,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, cast
 
-from inflight.engine.frontend.choice import Choice, Stops
+from inflight.engine.frontend.choice import Choice, FindAnswer, Stops
 from inflight.engine.frontend.tokenizer import TOKENIZER_FILES, Tokenizer
 from inflight.engine.frontend.turns import Messages, render_whole
 from inflight.engine.grammars.messages import Vocabulary
@@ -140,7 +140,12 @@ class Frontend:
         return list(map(int, tokens))
 
     def choices(
-        self, prompts: Sequence[list[int]], params: SamplingParams, options: RequestOptions, first_index: int = 0
+        self,
+        prompts: Sequence[list[int]],
+        params: SamplingParams,
+        options: RequestOptions,
+        first_index: int = 0,
+        answer_finder: Callable[[], FindAnswer] | None = None,
     ) -> list[Choice]:
         """`params.n` sequences for each encoded prompt."""
         params = self._fitted(params)
@@ -153,7 +158,7 @@ class Frontend:
             params = replace(params, min_tokens=0, ignore_eos=False, json_schema=None, regex=None, grammar=None)
         if params.stop and self._tokenizer is None:
             raise RequestError("Stop strings need a model with a tokenizer: use stop_token_ids.", "stop")
-        stops = Stops(params.stop) if params.stop else None
+        stops = Stops(params.stop, answer_finder) if params.stop else None
         stop_tokens = frozenset([*params.stop_token_ids, *([] if params.ignore_eos else self.eos_tokens)])
         bad_endings = self._bad_endings(params.bad_words)
         choices: list[Choice] = []

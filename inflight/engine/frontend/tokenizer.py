@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from inflight.engine.frontend.formats import markers_among
 from inflight.errors import InflightError, RequestError
 from inflight.models.checkpoints.files import VOCABULARY_FILES, Checkpoint
 
-# Special tokens have no text in an answer, but for these, which set off tool calls and thinking.
-MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
 TOKENIZER_FILES = ("tokenizer.json", *VOCABULARY_FILES)
 BYTE_LEVEL = re.compile(rb'"type":\s*"ByteLevel"')
 # Tokenizing takes hundreds of bytes for each token, so a long text is read in slices. Each is read with the text around
@@ -44,10 +43,12 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self.markers = {each.content: token for token, each in added.items() if each.content in MARKERS}
+        # Special tokens have no text in an answer, but for the markers. To llguidance any added <...> is special.
+        special = {it.content: token for token, it in added.items() if it.special or re.fullmatch("<.*>", it.content)}
+        self.markers = {name: special[name] for name in sorted(markers_among(special))}
         self.longest_token = max(map(len, self._backend.get_vocab()))  # in characters
         self.pieces = Pieces(self._piece)
-        self._silent = {token for token, each in added.items() if each.special and each.content not in MARKERS}
+        self._silent = {token for token, each in added.items() if each.special and each.content not in self.markers}
         self._byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
         self._anchor = self.encode("a", special_tokens=False)
         self._anchor_text = self.decode(self._anchor)

@@ -14,10 +14,11 @@ JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separat
 MAX_GBNF_CHARACTERS = 32 << 10  # it is converted in Python, in a time that can grow with the square of its length
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """The right side of a rule that admits the instances of `schema`."""
+def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
+    """The right side of a rule that admits the instances of `schema`. `lenient`: pass over what cannot be enforced."""
+    style = JSON_STYLE | ({"lenient": True, "coerce_one_of": True} if lenient else {})
     try:
-        return "%json " + json.dumps({**enforceable(schema), "x-guidance": JSON_STYLE}, allow_nan=False)
+        return "%json " + json.dumps({**enforceable(schema, lenient), "x-guidance": style}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"The schema cannot be enforced: {error}.", code="invalid_schema") from None
 

@@ -1,6 +1,6 @@
 """A route that generates: its answer is sent whole or as a stream, and ends when its client hangs up."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from starlette.requests import Request
@@ -9,10 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 from inflight.engine.async_engine import AsyncCall
 from inflight.engine.outputs import Output
-from inflight.server.common.service import Service
+from inflight.server.common.service import B, Service
 from inflight.server.common.view import View
 from inflight.server.errors import for_client
-from inflight.server.http import Caller, JsonResponse, Route, encode, ending_with_client
+from inflight.server.http import Caller, Json, JsonResponse, Route, encode, ending_with_client
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -28,6 +28,16 @@ def generation_route(service: Service, path: str, kind: type[View]) -> Route:
         return Answer(view, service.submit(choices), caller, service)
 
     return Route("POST", path, generate, kind.body_type)
+
+
+def converting_route(service: Service, path: str, kind: type[B], work: Callable[[Service, B], Json]) -> Route:
+    """A route that needs only the frontend."""
+
+    async def convert(request: Request) -> Response:
+        raw = await request.body()
+        return await service.engine.off_loop(len(raw), lambda: JsonResponse(work(service, service.parse(kind, raw))))
+
+    return Route("POST", path, convert, kind)
 
 
 class Answer(Response):

@@ -1,6 +1,7 @@
 """What all request bodies share: how they are read, and the sampling options."""
 
 import codecs
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
@@ -19,14 +20,14 @@ MAX_ITEMS = 10_000  # messages, parts or tools in one list
 MAX_INNER_ITEMS = 50_000  # parts and calls in all the messages together
 
 
-def _check_inner_items(given: Any) -> Any:
-    records = [each for each in given[:MAX_ITEMS] if isinstance(each, dict)] if isinstance(given, list) else ()
+def check_inner_items(given: Any, most: int | None = MAX_ITEMS) -> Any:
+    records = [each for each in given[:most] if isinstance(each, dict)] if isinstance(given, list) else ()
     if sum(len(value) for each in records for value in each.values() if isinstance(value, list)) > MAX_INNER_ITEMS:
         raise RequestError(f"The parts and calls pass the limit of {MAX_INNER_ITEMS}.", code="limit_exceeded")
     return given
 
 
-ShortList = Annotated[list[T], Field(fail_fast=True, max_length=MAX_ITEMS), BeforeValidator(_check_inner_items)]
+ShortList = Annotated[list[T], Field(fail_fast=True, max_length=MAX_ITEMS), BeforeValidator(check_inner_items)]
 
 
 def parse_json(raw: bytes, what: str = "The body") -> Any:
@@ -35,6 +36,14 @@ def parse_json(raw: bytes, what: str = "The body") -> Any:
         return from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"{what} is not valid JSON: {error}.") from None
+
+
+def object_so_far(text: str) -> dict[str, Any]:
+    """What can be read of a JSON object that may be cut short or broken."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value := from_json(text, allow_inf_nan=False, allow_partial="trailing-strings"), dict):
+            return value
+    return {}
 
 
 def without_nulls(value: Any) -> Any:
@@ -134,7 +143,14 @@ class QueuedBody(ModelBody):
     user: str = ""
 
 
-class GenerationBody(QueuedBody, SamplingBody):
+class StructuredBody(Body):
+    @cached_property
+    def constraint(self) -> dict[str, Any]:
+        """The structured output asked for, as arguments of SamplingParams."""
+        return {}
+
+
+class GenerationBody(QueuedBody, SamplingBody, StructuredBody):
     unsupported = REFUSED
     aliases = ALIASES
     stream: bool = False

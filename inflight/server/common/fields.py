@@ -33,7 +33,8 @@ REFUSED = _refused(
         "use return_token_ids, on chat or completions": "return_token_ids return_tokens return_prompt_token_ids "
         "return_tokens_as_token_ids return_input_ids_in_sglext return_output_ids_in_sglext",
         "this server does not report it": "return_hidden_states return_routed_experts return_sampling_mask "
-        "return_token_offsets return_prompt_text return_meta_info enable_response_messages response_fields",
+        "return_token_offsets return_prompt_text return_meta_info enable_response_messages response_fields "
+        "return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask",
         "use /v1/completions": "echo input_ids add_special_tokens generation_prompt",
         "a grammar holds for the whole answer": "grammar_lazy grammar_triggers guided_whitespace_pattern",
         "use skip_special_tokens": "preserved_tokens",

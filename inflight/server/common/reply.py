@@ -1,200 +1,270 @@
-"""Splits a model's text, as it arrives, into thinking, content and tool calls."""
+"""Splits a model's text, as it arrives, into thinking, content and tool calls.
 
+The parser is written as if it had the whole text. Each step is a generator, which yields while it needs more.
+"""
+
+import functools
+import itertools
 import json
-import re
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import regex
+
+from inflight.engine.frontend.formats import CallFormat, Tags, Thinking
 from inflight.errors import RequestError
 from inflight.server.common.bodies import parse_json
-from inflight.server.common.tools import Calling
+from inflight.server.common.tools import ALL_TYPES, Calling, Parameter
 
+T = TypeVar("T")
 Kind = Literal["reasoning", "content", "call", "arguments"]
-_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+Reading = Generator[None, None, T]
+Give = Callable[[str], object]
+_WORDS = {"True": "true", "False": "false", "None": "null"}  # some templates print values as Python does
+_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
+_SCALAR = regex.compile(f"(?P<null>null)|(?P<boolean>true|false)|(?P<number>{_NUMBER})")
+_compiled = functools.cache(lambda pattern: regex.compile(pattern, regex.ASCII | regex.DOTALL))
+_quoted = functools.partial(json.dumps, ensure_ascii=False)
 
 
 class Part(NamedTuple):
     kind: Kind
-    text: str  # of a call, the function's name; its arguments follow
-
-
-class ObjectScanner:
-    """Finds the end of a JSON object that arrives in pieces."""
-
-    def __init__(self) -> None:
-        self.seen = 0
-        self._depth = 0
-        self._in_string = self._escaped = False
-
-    def scan(self, text: str) -> bool:
-        """Whether the object ends in `text`. `seen` counts its characters so far."""
-        for letter in text:
-            self.seen += 1
-            if self._escaped:
-                self._escaped = False
-            elif letter == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = letter == "\\"
-            elif letter in "{}":
-                self._depth += 1 if letter == "{" else -1
-                if self._depth == 0:
-                    return True
-        return False
-
-
-State = Callable[[], "State | None"]  # consumes what it can of the buffer; None waits for more
+    text: str  # of a call, the function's name; its arguments follow, as JSON
 
 
 class ReplyParser:
     """The parts, joined, do not depend on how the text was cut. What turns out to be no call is content."""
 
-    def __init__(self, calling: Calling | None, opening: str = "") -> None:
+    def __init__(self, thinking: Thinking, calling: Calling | None, opening: str = "", hidden: bool = False) -> None:
+        """`opening` is the start of the text, which the prompt holds. `hidden`: give no thinking."""
         self.calls = 0
-        self._calling = calling
-        self._buffer = opening
-        self._state: State = self._start
-        self._ended = False
+        self.in_call = False
+        self.is_verbatim = False  # whether all that follows is content
+        self._thinking, self._calling, self._hidden = thinking, calling, hidden
+        self._text, self._at, self._ended = opening, 0, False
         self._parts: list[Part] = []
-        self._scanner = ObjectScanner()
-        self._lead = ""  # what came before the object that may be a call
-        self._after_call = self._muted = False
+        self._steps = self._reply()
 
     def feed(self, text: str, ended: bool) -> list[Part]:
-        self._buffer += text
-        self._ended, self._parts = ended, []
-        while following := self._state():
-            self._state = following
-        return self._parts
+        self._text, self._at, self._ended, self._parts = self._text[self._at :] + text, 0, ended, []
+        next(self._steps, None)
+        runs = itertools.groupby(self._parts, lambda part: part.kind)
+        return [Part(kind, "".join(part.text for part in run)) for kind, run in runs]
 
-    @property
-    def in_call(self) -> bool:
-        return self._state == self._arguments and not self._muted
+    def find_answer(self, piece: bytes) -> tuple[bool, int]:
+        """A `FindAnswer`, for a parser without calls. Thinking's markers are ASCII, so a byte can be a character."""
+        answer = sum(len(text) for kind, text in self.feed(piece.decode("latin-1"), False) if kind == "content")
+        return self.is_verbatim, answer + len(self._text) - self._at
 
-    @property
-    def is_verbatim(self) -> bool:
-        """Whether all that follows is content."""
-        return self._state == self._plain
+    def _reply(self) -> Reading[None]:
+        style, calling = self._thinking, self._calling
+        while True:  # once, but in Harmony for each message
+            if (yield from self._take(r"\n?" + _any_of(style.open))):
+                yield from self._skip_space()
+                yield from self._until([style.close], self._giving("reasoning", not self._hidden), trim=True)
+                yield from self._take(r"\s*+" + _any_of(style.close))
+                yield from self._skip_space()
+            if style.headers:
+                yield from self._take(_any_of(*style.headers))
+            if calling is None or not (yield from self._answer(calling)):
+                break
+        self.is_verbatim = True
+        while True:
+            self._giving("content")(self._text[self._at :])
+            self._at = len(self._text)
+            yield
 
-    def _start(self) -> State | None:
-        if self._buffer.startswith("<think>"):
-            self._buffer = self._buffer.removeprefix("<think>")
-            return self._skipping_space(self._thinking)
-        return None if "<think>".startswith(self._buffer) and not self._ended else self._answer
+    def _answer(self, calling: Calling) -> Reading[bool]:
+        """Returns whether another message follows. Otherwise the rest is content."""
+        openers, close = calling.format.openers, [self._thinking.close] if self._thinking.headers else []
+        if not (calling.amid_text and openers):
+            # An instance of a schema may hold what looks like a call, so only one at the start is read as one.
+            if calling.amid_text or (yield from self._begins(calling.starts)):
+                yield from self._calls(calling)
+            return False
+        while (yield from self._until([*openers, *close], self._giving("content"), trim=True)):
+            if close and (yield from self._take(r"\s*+" + _any_of(*close))):
+                return True
+            yield from self._calls(calling)
+        return False
 
-    def _skipping_space(self, following: State) -> State:
-        def skip() -> State | None:
-            self._buffer = self._buffer.lstrip()
-            return following if self._buffer else None
+    def _calls(self, calling: Calling) -> Reading[None]:
+        form, seen = calling.format, 0
+        while True:
+            glue, head = _patterns(form)
+            lead = yield from self._take(f"(?={glue}{head})")
+            if lead and (name := lead["name"].strip()) in calling.functions:
+                self._at = lead.end("head")
+                give, seen = self._begin_call(calling, name), seen + 1
+                if not (yield from self._arguments(calling, name, give)):
+                    break
+            elif form.is_object and (lead := (yield from self._take(glue + r"(?=\{)"))):
+                # A call in the usual order is passed on as it comes. Any other object is judged once it is whole.
+                pieces: list[str] = []
+                whole = yield from self._json(pieces.append)
+                name, arguments = _read_call("".join(pieces)) if whole else ("", "")
+                if name not in calling.functions:
+                    self._giving("content", not calling.forced)(("" if seen else lead[0]) + "".join(pieces))
+                    break
+                self._begin_call(calling, name)(arguments)
+                seen += 1
+            else:
+                lead = yield from self._take(glue if seen else rf"\s*+{_any_of(*form.openers, '')}")
+                self._giving("content", not seen and not calling.forced)(lead[0])
+                break
+            self.in_call = False
+        while calling.forced or self.in_call:  # what follows a call that was cut short or broken is no answer
+            self._at = len(self._text)
+            yield
 
-        return skip
+    def _begin_call(self, calling: Calling, name: str) -> Give:
+        wanted = self.in_call = calling.several or not self.calls
+        self.calls += wanted
+        self._giving("call", wanted)(name)
+        return self._giving("arguments", wanted)
 
-    def _thinking(self) -> State | None:
-        if not self._give_until("reasoning", "</think>"):
-            return None
-        self._buffer = self._buffer.partition("</think>")[2]
-        return self._skipping_space(self._answer)
+    def _arguments(self, calling: Calling, name: str, give: Give) -> Reading[bool]:
+        """Returns whether they were whole."""
+        form = calling.format
+        if not (tags := form.tags):
+            whole = yield from self._json(give)
+            if form.is_object:  # Mistral puts an id here
+                yield from self._until("}<", lambda _: None)
+                yield from self._take("}")
+            return whole
+        give("{")
+        for number in itertools.count():
+            if not (key := (yield from self._take(_key_pattern(form)))):
+                break
+            give(f"{', ' * bool(number)}{_quoted(key[1].strip())}: ")
+            parameter = Parameter.of(calling.functions[name].parameters, key[1].strip())
+            if not (yield from self._value(tags, parameter, parameter.is_text(calling.enforced), give)):
+                return False
+        if closed := (yield from self._take(r"[\s,]*+" + _any_of(form.close.split("\n")[0]))):
+            give("}")
+        return bool(closed)
 
-    def _answer(self) -> State | None:
-        if self._calling is None:
-            return self._plain
-        form = self._calling.format
-        if self._calling.amid_text:
-            return self._content if form.opener else self._between_calls
-        # An instance of a schema may hold what looks like a call, so only an answer that begins as one is read as one.
-        starts = self._calling.starts
-        if self._buffer.startswith(starts):
-            return self._between_calls
-        return None if not self._ended and any(each.startswith(self._buffer) for each in starts) else self._plain
-
-    def _plain(self) -> None:
-        self._give("content", len(self._buffer))
-
-    def _content(self) -> State | None:
+    def _value(self, tags: Tags, parameter: Parameter, is_text: bool, give: Give) -> Reading[bool]:
+        as_text = yield from self._take(_loose(tags.text[0]))
+        if not as_text and not (yield from self._take(_loose(tags.json[0]))):
+            return False
+        if tags.text[0].endswith("\n"):
+            yield from self._take("\n")
+        is_marked, end = tags.text != tags.json, (tags.text if as_text else tags.json)[1].rstrip()
+        ends = [end, end.lstrip()] if end else [tags.between, "}"]
+        types = ALL_TYPES if is_marked else parameter.types
+        if is_marked:
+            is_text = bool(as_text)
+        elif is_text and "null" in types and (yield from self._take("(?:null|None)" + _any_of(*ends))):
+            give("null")
+            return True
+        if is_text:
+            return (yield from self._string(ends, give))
         assert self._calling
-        if not self._calling.format.opener:
-            return self._plain
-        return self._between_calls if self._give_until("content", self._calling.format.opener) else None
+        starts = "[" * ("array" in types) + "{" * ("object" in types) + '"' * (self._calling.enforced or is_marked)
+        pieces: list[str] = []
+        if (yield from self._take(f"(?={_any_of(*starts)})")):
+            whole = (yield from self._json(give, tags)) and (yield from self._until(ends, pieces.append))
+        elif whole := (yield from self._until(ends, pieces.append)):
+            word = "".join(pieces).strip()
+            scalar = _SCALAR.fullmatch(_WORDS.get(word, word))
+            give(scalar[0] if scalar and scalar.lastgroup in types else _quoted("".join(pieces)))
+        if end:
+            yield from self._take(_any_of(*ends))
+        return whole
 
-    def _between_calls(self) -> State | None:
-        assert self._calling
-        glue = self._calling.format.glue
-        rest = re.sub(rf"\A(?:\s|{'|'.join(map(re.escape, glue))})+", "", self._buffer)
-        if not self._ended and (not rest or _overlap(self._buffer, *glue) >= len(rest)):
-            return None
-        self._lead, self._buffer = self._buffer[: len(self._buffer) - len(rest)], rest
-        if rest.startswith("{"):
-            self._scanner = ObjectScanner()
-            return self._object
-        return self._no_call(0)
+    def _string(self, ends: Sequence[str], give: Give) -> Reading[bool]:
+        give('"')
+        yield from self._until(ends, lambda text: give(_quoted(text)[1:-1]))
+        if closed := (yield from self._take(_any_of(*ends))):
+            give('"')
+        return bool(closed)
 
-    def _object(self) -> State | None:
-        """A call in the usual order is passed on as it comes. Any other object is judged once it is whole."""
-        assert self._calling
-        if (head := _HEAD.match(self._buffer)) and head[1] in self._calling.functions:
-            self._begin_call(head[1])
-            self._buffer, self._scanner = self._buffer[head.end() :], ObjectScanner()
-            return self._arguments
-        if not self._scanner.scan(self._buffer[self._scanner.seen :]):
-            return self._no_call(len(self._buffer)) if self._ended else None
-        name, arguments = _read_call(self._buffer[: self._scanner.seen])
-        if name not in self._calling.functions:
-            return self._no_call(self._scanner.seen)
-        self._begin_call(name)
-        self._buffer = arguments + self._buffer[self._scanner.seen :]
-        self._give("arguments", len(arguments))
-        return self._between_calls
+    def _json(self, give: Give, tags: Tags | None = None) -> Reading[bool]:
+        """Pass on an object, an array or a string. Among `tags`, it may be in Gemma's or Python's notation."""
+        depth, in_string = 0, False
+        while True:
+            if in_string:
+                if not (found := (yield from self._take(r'[^"\\]+|\\.|"'))):
+                    return False
+                give(found[0])
+                in_string = found[0] != '"'
+            elif tags and tags.quote and (yield from self._take(_any_of(tags.quote))):
+                yield from self._string([tags.quote], give)
+            elif tags and (found := (yield from self._take(r"'((?:[^'\\]++|\\.)*+)'"))):
+                give(_quoted(found[1].encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")))
+            elif tags and (found := (yield from self._take(r'[^\s"<{}\[\]:,][^"<{}\[\]:,]*+(?=(.))'))):
+                give(_quoted(found[0].strip()) if found[1] == ":" else _WORDS.get(found[0], found[0]))
+            elif found := (yield from self._take("." if tags else r'[^"{}\[\]]+|.')):
+                give(found[0])
+                in_string = found[0] == '"'
+                depth += (found[0] in ("{", "[")) - (found[0] in ("}", "]"))
+            else:
+                return False
+            if not depth and not in_string:
+                return True
 
-    def _arguments(self) -> State | None:
-        before = self._scanner.seen
-        closed = self._scanner.scan(self._buffer)
-        self._give("arguments", self._scanner.seen - before)
-        return self._end_of_call if closed else None
+    def _take(self, pattern: str) -> Reading[Any]:
+        """The match at this place, if any. A pattern must end with something that has to be there."""
+        match = _compiled(pattern).match
+        while (found := match(self._text, self._at, partial=not self._ended)) and found.partial:
+            yield
+        self._at = found.end() if found else self._at
+        return found
 
-    def _end_of_call(self) -> State | None:
-        self._buffer = re.sub(r"\A[^}<]*", "", self._buffer)  # Mistral puts an id here
-        if not self._buffer:
-            return None
-        self._buffer = self._buffer.removeprefix("}")
-        return self._between_calls
+    def _begins(self, starts: Sequence[str]) -> Reading[bool]:
+        while not self._text.startswith(tuple(starts), self._at):
+            rest = self._text[self._at :]
+            if self._ended or not any(each.startswith(rest) for each in starts):
+                return False
+            yield
+        return True
 
-    def _begin_call(self, name: str) -> None:
-        assert self._calling
-        self._after_call, self._muted = True, self.calls > 0 and not self._calling.several
-        if not self._muted:
-            self.calls += 1
-            self._parts.append(Part("call", name))
+    def _skip_space(self) -> Reading[None]:
+        while (yield from self._take(r"\s+")):
+            pass
 
-    def _no_call(self, length: int) -> State:
-        assert self._calling
-        if self._calling.forced:  # its grammar admits only calls, so this one was cut short
-            self._buffer = ""
-        else:
-            lead = "" if self._after_call else self._lead
-            self._buffer = lead + self._buffer
-            self._give("content", len(lead) + length)
-        self._after_call = False
-        return self._content
+    def _until(self, markers: Sequence[str], give: Give, trim: bool = False) -> Reading[bool]:
+        """Pass on what precedes a marker, or with `trim` the space before it. Returns whether one came."""
+        search = _compiled(_any_of(*markers)).search
+        while True:
+            found = search(self._text, self._at, partial=not self._ended)
+            before = self._text[self._at : found.start() if found else None]
+            before = before.rstrip(" \t\r\n") if trim and (found or not self._ended) else before
+            give(before)
+            self._at += len(before)
+            if self._ended or (found and not found.partial):
+                return bool(found)
+            yield
 
-    def _give(self, kind: Kind, length: int) -> None:
-        if length and not (kind == "arguments" and self._muted):
-            self._parts.append(Part(kind, self._buffer[:length]))
-        self._buffer = self._buffer[length:]
-
-    def _give_until(self, kind: Kind, marker: str) -> bool:
-        """Pass on what surely precedes `marker` and the space before it. Says whether the marker has come."""
-        before, found, _ = self._buffer.partition(marker)
-        if found:
-            before = before.rstrip()
-        elif not self._ended:
-            before = before[: len(before) - _overlap(before, marker)].rstrip()
-        self._give(kind, len(before))
-        return bool(found)
+    def _giving(self, kind: Kind, wanted: bool = True) -> Give:
+        return lambda text: self._parts.append(Part(kind, text)) if text and wanted else None
 
 
-def _overlap(text: str, *markers: str) -> int:
-    """The length of the longest end of `text` that is an unfinished marker."""
-    return max((size for each in markers for size in range(1, len(each)) if text.endswith(each[:size])), default=0)
+@functools.cache
+def _any_of(*texts: str) -> str:
+    return f"(?:{'|'.join(map(regex.escape, texts))})" if texts else "(?!)"
+
+
+@functools.cache
+def _loose(text: str) -> str:
+    """`text`, with any white space before its words and signs."""
+    return "".join(r"\s*+" + regex.escape(piece) for piece in regex.findall(r"\w+|\S", text))
+
+
+@functools.cache
+def _patterns(form: CallFormat) -> tuple[str, str]:
+    """For what may precede a call, and for its head."""
+    name = rf"(?P<name>[^{regex.escape(form.name_ends)}]{{1,256}}+)"
+    arguments = r"(?=.)" if form.tags else r"\s*+(?=\{)"
+    after = f"(?:{_loose(form.head[1])}|{form.after_name})"
+    return rf"(?:\s|{_any_of(*form.glue)})*+", f"(?P<head>{_loose(form.head[0])}{name}{after}{arguments})"
+
+
+@functools.cache
+def _key_pattern(form: CallFormat) -> str:
+    assert form.tags
+    return rf"[\s,]*+{_loose(form.tags.key)}([^{form.key_ends}]{{1,256}}+)(?={regex.escape(form.tags.text[0][0])})"
 
 
 def _read_call(text: str) -> tuple[str, str]:
@@ -205,4 +275,4 @@ def _read_call(text: str) -> tuple[str, str]:
     arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
     if not isinstance(call.get("name"), str) or not isinstance(arguments, str | dict):
         return "", ""
-    return call["name"], arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return call["name"], (arguments or "{}") if isinstance(arguments, str) else _quoted(arguments)

@@ -20,6 +20,7 @@ from inflight.server.settings import ServerSettings
 from inflight.settings import flag
 
 B = TypeVar("B", bound=ModelBody)
+MAX_CHARACTERS = 500_000  # evaluations tokenize documents longer than the context, and then cut them
 MAX_BIASES = 1 << 20  # each is applied in every step
 
 
@@ -27,7 +28,7 @@ class Service:
     def __init__(self, engine: AsyncEngine, settings: ServerSettings) -> None:
         self.engine = engine
         self.settings = settings
-        self.chat = Chat(engine.frontend)
+        self.chat = Chat(engine.frontend, self._check_schemas)
         self.metrics = Metrics(engine, settings.model_names[0])
         self.started = int(time.time())
 
@@ -54,23 +55,39 @@ class Service:
                 f"{what} is {size}, and the limit is {limit} ({flag(setting)}).", param, "limit_exceeded"
             )
 
+    def check_length(self, length: int, unit: str) -> None:
+        frontend = self.engine.frontend
+        if length > (limit := max(MAX_CHARACTERS, frontend.limits.max_seq_len * frontend.tokenizer.longest_token)):
+            raise RequestError(f"The input has {length} {unit}, and the limit is {limit}.", "prompt", "limit_exceeded")
+
+    def tokenize(self, text: str, special_tokens: bool = False) -> list[int]:
+        """A text that may be longer than the context."""
+        frontend = self.engine.frontend
+        self.check_length(len(text), "characters")
+        if frontend.tokenizer.surely_longer(text, limit := max(MAX_CHARACTERS, frontend.limits.max_seq_len)):
+            raise RequestError(f"The input passes the limit of {limit} tokens.", "prompt", "limit_exceeded")
+        return frontend.tokenizer.encode(text, special_tokens)
+
     def prepare(self, kind: type[View], raw: bytes, caller: Caller) -> tuple[View, list[Choice]]:
         body = self.parse(kind.body_type, raw)
         self._check_limits(body)
         view = kind(body, body.model or self.settings.model_names[0], self.chat)
         params = replace(body.sampling, **view.params)
-        if schema := params.json_schema or params.regex or params.grammar:
-            size = len(schema if isinstance(schema, str) else encode(schema))
-            self.check_limit("max_schema_bytes", size, "The schema's size in bytes", "response_format")
         prompt_tokens = params.n * sum(map(len, view.prompts))
         self.check_limit("max_request_tokens", prompt_tokens, "The number of prompt tokens times n", "prompt")
         if view.echoes:
             size = answer_bytes(prompt_tokens, params.prompt_logprobs)
             self.check_limit("max_answer_bytes", size, "The size in bytes of the echoed prompts", "echo")
-        return view, self.engine.frontend.choices(view.prompts, params, request_options(body, caller, view.id))
+        options, finder = request_options(body, caller, view.id), view.turn.answer_finder if view.turn else None
+        return view, self.engine.frontend.choices(view.prompts, params, options, answer_finder=finder)
+
+    def _check_schemas(self, schemas: object) -> None:
+        self.check_limit("max_schema_bytes", len(encode(schemas)), "The schema's size in bytes", "response_format")
 
     def _check_limits(self, body: GenerationBody) -> None:
         params = body.sampling
+        for schema in body.constraint.values():
+            self._check_schemas(schema)
         self.check_limit("max_n", params.n, "n", "n")
         self.check_limit("max_prompts", body.prompt_count() * params.n, "The number of prompts times n", "prompt")
         self.check_limit("max_stops", len(params.stop), "The number of stops", "stop")

@@ -1,51 +1,23 @@
-"""How model families write tool calls, and the grammars that hold a model to them."""
+"""The calls that an answer may make, and what their schemas say of each parameter."""
 
 import itertools
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from inflight.engine.grammars.rules import json_rule
+from inflight.engine.frontend.formats import CallFormat
+from inflight.engine.grammars.schemas import FORMATS
 from inflight.errors import RequestError
 from inflight.server.common.messages import Function, ToolChoice
 from inflight.server.http import Json
 
-ANY_TEXT = r"/(?s:.*)/"
-
-
-@dataclass(frozen=True, kw_only=True)
-class CallFormat:
-    """Calls are JSON objects: `begin` call `close` (`again` call `close`)* `end`."""
-
-    opener: str  # announces calls amid text; without one, a call is the whole answer
-    begin: str
-    close: str = ""
-    again: str | None = None
-    end: str = ""
-    arguments_key: str = "arguments"
-    glue: tuple[str, ...]  # what a model may write around its calls, white space aside
-
-    def head(self, name: str) -> str:
-        return f'{{"name": "{name}", "{self.arguments_key}":'
-
-
-HERMES = CallFormat(
-    opener="<tool_call>",
-    begin="<tool_call>\n",
-    close="\n</tool_call>",
-    again="\n<tool_call>\n",
-    glue=("<tool_call>", "</tool_call>"),
-)
-MISTRAL = CallFormat(
-    opener="[TOOL_CALLS]", begin="[TOOL_CALLS][", again=", ", end="]", glue=("[TOOL_CALLS]", "[", ",", "]")
-)
-LLAMA = CallFormat(opener="", begin="", arguments_key="parameters", glue=("<|python_tag|>", ";"))
-
-
-def format_of(template: str) -> CallFormat | None:
-    signs = {"<tool_call>": HERMES, "[TOOL_CALLS]": MISTRAL, "ipython": LLAMA}
-    return next((each for sign, each in signs.items() if sign in template), None)
+JSON_TYPES = {str: "string", type(None): "null", bool: "boolean", list: "array", dict: "object"}  # or else a number
+ALL_TYPES = frozenset([*JSON_TYPES.values(), "number"])
+COMBINING = frozenset(["$ref", "anyOf", "oneOf", "allOf", "not", "if"])
+MAX_CASES = 64
 
 
 @dataclass(frozen=True)
@@ -57,34 +29,53 @@ class Calling:
     forced: bool
     several: bool
     amid_text: bool = True  # if not, calls are the whole answer or no part of it
+    beside_regex: bool = False
 
     @classmethod
     def of(cls, form: CallFormat, tools: Sequence[Function], choice: ToolChoice, parallel: bool) -> "Calling | None":
         functions = {each.name: each for each in tools}
-        if choice.type == "function":
-            if choice.function is None or (name := choice.function.name) not in functions:
+        if choice.names is not None:
+            if not functions.keys() >= set(choice.names):
                 raise RequestError("tool_choice must name one of the tools.", "tool_choice")
-            return cls(form, {name: functions[name]}, forced=True, several=False)
-        if choice.type == "required" and not functions:
+            functions = {name: functions[name] for name in choice.names}
+        if choice.forces and not functions:
             raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
-        allowed = functions and choice.type != "none"
-        return cls(form, functions, choice.type == "required", parallel) if allowed else None
+        if not functions or choice.type == "none":
+            return None
+        ends = set(form.name_ends)
+        if odd := [name for name in functions if name != name.strip() or not ends.isdisjoint(name)]:
+            raise RequestError(f"This model's format for calls cannot hold the name {odd[0]!r}: rename it.", "tools")
+        return cls(form, functions, choice.forces, parallel and not choice.is_named)
+
+    @cached_property
+    def enforced(self) -> bool:
+        """Whether a grammar holds the calls to their schemas."""
+        return self.forced or not self.amid_text or self.beside_regex or self._any_strict
 
     @property
-    def enforced(self) -> bool:
-        return self.forced or any(each.strict for each in self.functions.values())
+    def _any_strict(self) -> bool:
+        return any(each.strict for each in self.functions.values())
 
     @property
     def starts(self) -> tuple[str, ...]:
         """How an answer that is a call under a grammar can begin."""
-        return tuple(self.format.begin + self.format.head(name) for name in self.functions)
+        form = self.format
+        return form.openers[:1] or tuple(form.named(name).rstrip() for name in self.functions)
 
     def beside(self, constraint: Json) -> "tuple[Json, Calling]":
         """Keep an answer under `constraint` from being read as a call that no grammar has checked."""
         if not constraint or self.forced:
             return constraint, self
-        schema, key = constraint.get("json_schema"), self.format.arguments_key
-        if schema is not None and not self.format.opener and isinstance(listed := schema.get("properties") or {}, dict):
+        if "regex" in constraint and not self._any_strict:  # the regex itself may describe a call
+            return constraint, replace(self, beside_regex=True)
+        if "grammar" in constraint:
+            raise RequestError("A grammar cannot be combined with tools: use a schema or a regex.", "tools")
+        schema, key = constraint.get("json_schema"), "parameters"
+        if (
+            schema is not None
+            and not self.format.openers
+            and isinstance(listed := schema.get("properties") or {}, dict)
+        ):
             # A bare object is this format's call, so the answer must not begin with the two keys that make one.
             if key in listed and "name" in itertools.takewhile(key.__ne__, listed):
                 message = f"The schema's keys name and {key} would read as a tool call with this model: rename one."
@@ -96,76 +87,63 @@ class Calling:
     def opening(self) -> str:
         """What a forced call must begin with. In the prompt it costs no steps, and none of `max_tokens`."""
         names = list(self.functions)
-        return self.format.begin + (self.format.head(names[0]) if len(names) == 1 else "")
+        return (self.format.begin + (self.format.named(names[0]) if len(names) == 1 else "")).rstrip(" ")
 
 
-class GrammarWriter:
-    """Writes the grammar of a chat answer: perhaps thinking, then calls, a schema's instance or free text."""
+class Parameter(NamedTuple):
+    """Where arguments are tags, only its schema tells the string 12 from the number."""
 
-    def __init__(self, markers: Mapping[str, int]) -> None:
-        self._markers = markers  # such as <think>, where they are single tokens: a grammar names those by id
+    types: frozenset[str]
+    cases: list[Json] | None  # its alternatives, if a grammar can hold bare text to each
 
-    def write(self, answer: str | None, calling: Calling | None, opened: bool, thinking: str | None) -> str:
-        """`answer` is a rule for the text. `opened`: the prompt ends in `calling.opening`. See `Chat.thinking`."""
-        rules = {"answer": answer} if answer else {}
-        reply = "answer"
-        if calling:
-            rules |= self._call_rules(calling)
-            reply = self._reply(calling, answer is not None, opened, rules)
-        rules["reply"] = reply
-        thought = ""
-        if thinking:
-            rules |= self._up_to("thought", "</think>")
-            closed = 'thought "\\n"{0,2}'
-            thought = closed if thinking == "open" else f"({self._literal('<think>')} {closed})?"
-        return f"start: {thought} reply\n" + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
+    @classmethod
+    def of(cls, root: Json, name: str | None) -> "Parameter":
+        pending, cases, plain = [schema_of(root, name)], [], True
+        for each in itertools.islice(pending, MAX_CASES):  # it grows meanwhile, without end if a $ref is circular
+            case = each if isinstance(each, dict) else {}
+            limits = case.keys() & {"type", "enum", "const", "minLength", "maxLength", *COMBINING}
+            plain &= bool(case) and "pattern" not in case and case.get("format") not in FORMATS
+            plain &= limits.isdisjoint(COMBINING) or limits in ({"$ref"}, {"anyOf"})
+            inner = [referred(root, case)] if "$ref" in case else case.get("anyOf") or case.get("oneOf")
+            if isinstance(inner, list):
+                pending += inner[: MAX_CASES + 1]
+            else:
+                cases.append(case)
+        if len(pending) > MAX_CASES:
+            return cls(ALL_TYPES, None)
+        return cls(frozenset().union(*map(types_of, cases)), cases if plain else None)
 
-    def _call_rules(self, calling: Calling) -> dict[str, str]:
-        form, rules, calls = calling.format, {}, []
-        for number, function in enumerate(calling.functions.values()):
-            rules[f"arguments{number}"] = json_rule(_arguments_schema(function))
-            rules[f"rest{number}"] = f'" " arguments{number} {self._literal("}" + form.close)}'
-            calls.append(f"{json.dumps(form.head(function.name), ensure_ascii=False)} rest{number}")
-        more = f"({self._literal(form.again)} call)*" if calling.several and form.again else ""
-        return rules | {"call": " | ".join(calls), "more": f"{more} {self._literal(form.end)}"}
-
-    def _reply(self, calling: Calling, has_answer: bool, opened: bool, rules: dict[str, str]) -> str:
-        form = calling.format
-        if opened:
-            return "rest0 more" if len(calling.functions) == 1 else "call more"
-        calls = f"{self._literal(form.begin)} call more"
-        if calling.forced:
-            return calls
-        if has_answer and not calling.amid_text and rules["answer"].startswith("/"):  # a regex may admit a call's start
-            starts = " | ".join(map(json.dumps, [*calling.starts, "<think>"]))
-            rules |= {"NO_CALL": f"{rules['answer']} & ~(({starts}) {ANY_TEXT})", "answer": "NO_CALL"}
-        if has_answer:
-            return f"answer | {calls}"
-        if not form.opener:
-            # The parser looks for a call behind thinking, white space and glue, so free text has none of them first.
-            lead = "|".join([r"[\s\x1c-\x1f]", *(each.replace("|", r"\|") for each in form.glue)])
-            rules["FREE_TEXT"] = rf"{ANY_TEXT} & ~/(?s:(<think>|({lead})*\{{).*)/"
-            return rf"FREE_TEXT | /\s{{1,4}}/? {self._literal('<|python_tag|>')}? {calls}"
-        rules |= self._up_to("preamble", form.opener)
-        return f"{ANY_TEXT} | preamble {self._literal(form.begin.removeprefix(form.opener))} call more"
-
-    def _up_to(self, name: str, marker: str) -> dict[str, str]:
-        """A rule for any text that ends in `marker`. The parser reads text, so a marker in plain tokens counts too."""
-        as_token = f" | {ANY_TEXT} {self._literal(marker)}" if marker in self._markers else ""
-        return {name: f"{name}_spelt{as_token}", f"{name}_spelt[lazy]": f"{ANY_TEXT} {json.dumps(marker)}"}
-
-    def _literal(self, text: str) -> str:
-        parts = re.split(f"({'|'.join(map(re.escape, self._markers))})", text) if self._markers else [text]
-        return " ".join(f"<[{self._markers[it]}]>" if it in self._markers else json.dumps(it) for it in parts if it)
+    def is_text(self, enforced: bool) -> bool:
+        """Under a grammar, a string that must fit a pattern is written as JSON."""
+        return self.types - {"null"} == {"string"} and (self.cases is not None or not enforced)
 
 
-def _arguments_schema(function: Function) -> Json:
-    """The function's schema. One that simply lists its parameters gets no others, which the function could not take."""
-    schema = {"type": "object"} | {key: value for key, value in function.parameters.items() if value is not None}
-    if schema["type"] != "object":
-        raise RequestError(f"The parameters of {function.name} must be a schema of type object.", "tools")
-    listed, required = schema.get("properties", {}), schema.get("required", [])
-    plain = schema.keys() <= {"type", "properties", "required", "title", "description", "$defs", "$schema"}
-    if plain and isinstance(listed, dict) and isinstance(required, list) and all(str(it) in listed for it in required):
-        return schema | {"additionalProperties": False}
-    return schema
+def top_level(root: Json) -> Json:
+    """A recursive model's schema is only a reference."""
+    return {key: value for key, value in root.items() if key != "$ref"} | referred(root, root)
+
+
+def schema_of(root: Json, name: str | None) -> Any:
+    """Of a parameter, or of any that is not listed."""
+    listed = (top := top_level(root)).get("properties")
+    return listed[name] if isinstance(listed, dict) and name in listed else top.get("additionalProperties", True)
+
+
+def referred(root: Json, schema: Json) -> Json:
+    start, *steps = unquote(str(schema.get("$ref"))).split("/")
+    found: Any = root if start == "#" else None
+    for step in steps:
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def values_of(case: Json) -> list[Any] | None:
+    values = [case["const"]] if "const" in case else case.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def types_of(case: Json) -> frozenset[str]:
+    declared = json.dumps(case.get("type") or list(ALL_TYPES)).replace("integer", "number")
+    values = values_of(case)
+    possible = ALL_TYPES if values is None else {JSON_TYPES.get(type(value), "number") for value in values}
+    return frozenset(name for name in possible if name in declared)

@@ -8,7 +8,7 @@ from inflight.engine.outputs import Output
 from inflight.errors import InflightError
 from inflight.scheduler.request import Timings
 from inflight.server.common.bodies import GenerationBody
-from inflight.server.common.conversation import Chat
+from inflight.server.common.conversation import Chat, Turn
 from inflight.server.http import Json, new_id
 
 
@@ -20,6 +20,7 @@ class View(ABC):
     prompts: list[list[int]]
     params: Json  # arguments of SamplingParams, beside those that every route has
     echoes = False  # whether the answer repeats the prompts
+    turn: Turn | None = None  # of a conversation
 
     def __init__(self, body: Any, model: str, chat: Chat) -> None:
         self.body = body
@@ -29,6 +30,11 @@ class View(ABC):
         self.created = int(time.time())
         self.generated = self.cached = self.finished = 0
         self.timings: Timings | None = None  # of the choice that finished last
+
+    def ask(self, turn: Turn, max_tokens: int | None) -> Turn:
+        self.prompts = [self.frontend.encode(turn.text, special_tokens=False)]
+        self.turn, self.params = turn, turn.constraint | {"max_tokens": max_tokens}
+        return turn
 
     def count(self, delta: Output) -> None:
         self.generated += len(delta.token_ids)

@@ -1,6 +1,7 @@
 """The fields that chat, completions and responses share beyond sampling: structured output and stream options."""
 
 import re
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -65,9 +66,12 @@ class OpenAIBody(GenerationBody):
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
 
-    def constraint(self, *own: ResponseFormat) -> Json:
-        """The structured output asked for, as arguments of SamplingParams."""
-        asked = [each.constraint() for each in (self.response_format, *own)] + self.structured_outputs.constraints()
+    def response_formats(self) -> list[ResponseFormat]:
+        return [self.response_format]
+
+    @cached_property
+    def constraint(self) -> Json:
+        asked = [each.constraint() for each in self.response_formats()] + self.structured_outputs.constraints()
         if sum(map(bool, asked)) > 1:
             raise RequestError("Give only one response format, json, regex, choice or grammar.", "structured_outputs")
         return next(filter(None, asked), {})

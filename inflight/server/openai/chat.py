@@ -4,32 +4,35 @@ from pydantic import Field
 
 from inflight.engine.outputs import Output, TokenLogprob
 from inflight.params import MAX_LOGPROBS
-from inflight.server.common.bodies import Body, ShortList
-from inflight.server.common.conversation import Chat
-from inflight.server.common.messages import AnyToolChoice, Message, TemplateVariables, Tool, ToolChoice
+from inflight.server.common.bodies import ShortList
+from inflight.server.common.conversation import Chat, ConversationBody
+from inflight.server.common.messages import Function, Message, Tool
 from inflight.server.common.reply import Part, ReplyParser
 from inflight.server.http import Json, new_id
 from inflight.server.openai.choices import ChoicesBody, ChoicesView, finite, token_name
 
 
-class ConversationBody(Body):
+class ChatConversation(ConversationBody):
+    messages: ShortList[Message]
     tools: ShortList[Tool] = []
-    chat_template_kwargs: TemplateVariables = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+
+    def turns(self) -> list[Message]:
+        return self.messages
+
+    def functions(self) -> list[Function]:
+        return [tool.function for tool in self.tools]
 
     def variables(self) -> Json:
         own = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
         return self.chat_template_kwargs | own
 
 
-class ChatBody(ChoicesBody, ConversationBody):
-    messages: ShortList[Message]
+class ChatBody(ChoicesBody, ChatConversation):
     max_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tool_choice: AnyToolChoice = ToolChoice(type="auto")
-    parallel_tool_calls: bool = True
 
 
 class ChatView(ChoicesView):
@@ -39,13 +42,8 @@ class ChatView(ChoicesView):
 
     def __init__(self, body: ChatBody, model: str, chat: Chat) -> None:
         super().__init__(body, model, chat)
-        tools = [tool.function for tool in body.tools]
-        self._turn = chat.turn(
-            body.messages, tools, body.tool_choice, body.parallel_tool_calls, body.constraint(), body.variables()
-        )
-        self.prompts = [self._turn.prompt]
-        self.params = self._turn.constraint | {
-            "max_tokens": body.max_completion_tokens or body.max_tokens,
+        self._turn = self.ask(chat.turn(body), body.max_completion_tokens or body.max_tokens)
+        self.params |= {
             "logprobs": body.top_logprobs if body.logprobs or body.top_logprobs else None,
             "prompt_logprobs": body.prompt_logprobs,
         }

@@ -49,7 +49,7 @@ class CompletionView(ChoicesView):
         self.prompts = [self.frontend.encode(prompt, body.add_special_tokens) for prompt in given]
         default_max_tokens = body.max_completion_tokens or max(DEFAULT_MAX_TOKENS, body.sampling.min_tokens)
         alternatives = body.prompt_logprobs, body.logprobs if body.echo else None
-        self.params = body.constraint() | {
+        self.params = body.constraint | {
             "max_tokens": default_max_tokens if body.max_tokens is None else body.max_tokens,
             "logprobs": body.logprobs,
             "prompt_logprobs": max((each for each in alternatives if each is not None), default=None),

@@ -1,100 +1,49 @@
 """POST /v1/responses, without stored state."""
 
+import bisect
 import itertools
-from typing import Annotated, Any, Literal, NamedTuple
-
-from pydantic import Field
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from inflight.engine.outputs import Output
 from inflight.errors import InflightError, RequestError
-from inflight.server.common.bodies import Body, LongList, ShortList, or_text
-from inflight.server.common.conversation import Chat
-from inflight.server.common.fields import STATELESS
-from inflight.server.common.messages import (
-    AnyToolChoice,
-    Content,
-    Function,
-    FunctionCall,
-    Message,
-    Role,
-    TemplateVariables,
-    ToolCall,
-    ToolChoice,
-    text_of,
-)
+from inflight.server.common.bodies import object_so_far
+from inflight.server.common.conversation import Chat, Turn
+from inflight.server.common.messages import Message
 from inflight.server.common.reply import Part
 from inflight.server.common.view import View
-from inflight.server.http import Json, encode, new_id
-from inflight.server.openai.bodies import JsonSchema, OpenAIBody, ResponseFormat
+from inflight.server.http import Json, event, new_id
 from inflight.server.openai.errors import error_body
+from inflight.server.openai.items import ResponsesBody
 
-ECHOED = {"instructions", "max_output_tokens", "tools", "parallel_tool_calls", "metadata", "temperature", "top_p"}
-
-
-class Item(Body):
-    type: Literal["message", "function_call", "function_call_output", "reasoning", "item_reference"] = "message"
-    role: Role | None = None
-    content: Content = []
-    call_id: str = ""
-    name: str = ""
-    arguments: str = ""
-    output: Content = []
+ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "metadata", "temperature", "top_p", "truncation"}
 
 
-class _ToolKind(Body):
-    type: Literal["function"] = "function"
+def fitting_turn(chat: Chat, body: ResponsesBody) -> Turn:
+    """With `truncation`, a conversation that is too long loses its oldest turns, until there is room for an answer."""
+    messages, limit = body.turns(), chat.frontend.limits.max_seq_len
 
+    def since(cut: int) -> Sequence[Message]:
+        """Instructions stay, and so does the user's turn that the rest answers."""
+        asking = max((place for place in range(cut + 1) if messages[place].role == "user"), default=cut)
+        stays = ("system", "developer")
+        return [each for place, each in enumerate(messages) if place >= cut or place == asking or each.role in stays]
 
-class FunctionTool(Function, _ToolKind):
-    """Its type is checked first, so that a built-in tool is refused by name."""
+    def length(cut: int) -> float:
+        try:
+            return len(chat.frontend.encode(chat.turn(body, since(cut)).text, special_tokens=False))
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return math.inf
 
-
-class TextFormat(JsonSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-
-
-class TextOptions(Body):
-    unsupported = {"verbosity": "say so in the prompt"}
-    format: TextFormat = TextFormat()
-
-
-class ResponsesBody(OpenAIBody):
-    unsupported = {**OpenAIBody.unsupported, "prompt": STATELESS}
-    input: Annotated[ShortList[Item], or_text(lambda text: [{"role": "user", "content": text}], str | list[Item])]
-    instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=1)
-    tools: ShortList[FunctionTool] = []
-    tool_choice: AnyToolChoice = ToolChoice(type="auto")
-    parallel_tool_calls: bool = True
-    text: TextOptions = TextOptions()
-    metadata: Json = {}
-    include: LongList[str] = []
-    chat_template_kwargs: TemplateVariables = {}
-    n: Literal[1] = 1
-
-    def messages(self) -> list[Message]:
-        system = {"role": "system", "content": self.instructions}
-        messages = [Message.model_validate(system)] if self.instructions else []
-        thought = None
-        for item in self.input:
-            if item.type == "reasoning":
-                thought = text_of(item.content)
-                continue
-            if item.type == "function_call":
-                if not messages or messages[-1].role != "assistant":
-                    messages.append(Message(role="assistant", reasoning=thought))
-                called = FunctionCall(name=item.name, arguments=item.arguments)
-                messages[-1].tool_calls.append(ToolCall(id=item.call_id, function=called))
-            elif item.type == "function_call_output":
-                messages.append(Message(role="tool", content=item.output, tool_call_id=item.call_id))
-            elif item.role:
-                messages.append(Message(role=item.role, content=item.content, reasoning=thought))
-            else:
-                raise RequestError(f"An item with no role is an item_reference, and {STATELESS}.", "input")
-            thought = None
-        if not messages:
-            raise RequestError("input has no message.", "input")
-        return messages
+    if body.truncation == "disabled" or length(0) < limit:
+        return chat.turn(body, messages)
+    room = limit - min(body.max_output_tokens or limit, limit // 4)
+    cuts = [place for place, each in enumerate(messages) if each.role in ("user", "assistant")] or [0]
+    first = bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: length(cut) <= room)
+    return chat.turn(body, since(cuts[first]))
 
 
 class TextKind(NamedTuple):
@@ -124,20 +73,14 @@ class ResponsesView(View):
         super().__init__(body, model, chat)
         if "message.output_text.logprobs" in body.include:
             raise RequestError("logprobs are not supported here: use /v1/chat/completions.", "include")
-        tools = [Function.model_validate(tool.model_dump()) for tool in body.tools]
-        turn = chat.turn(
-            body.messages(),
-            tools,
-            body.tool_choice,
-            body.parallel_tool_calls,
-            body.constraint(ResponseFormat(type=body.text.format.type, json_schema=body.text.format)),
-            body.chat_template_kwargs,
-        )
-        self.prompts = [turn.prompt]
-        self.params = turn.constraint | {"max_tokens": body.max_output_tokens}
-        self._parser = turn.parser()
+        turn = fitting_turn(chat, body)
+        self._parser = self.ask(turn, body.max_output_tokens).parser()
         text_format = {"type": "text"} | body.text.format.model_dump(by_alias=True, exclude_unset=True)
         self._echoed = body.model_dump(include=ECHOED) | {"text": {"format": text_format}}
+        self._echoed |= body.model_dump(include={"tools", "tool_choice", "reasoning"}, exclude_unset=True)
+        if body.tool_choice.names is None:
+            self._echoed["tool_choice"] = body.tool_choice.type
+        self._arguments = ""  # of a custom tool's call, whose input is their one value
         self._numbers = itertools.count()
         self._events: list[bytes] = []
         self._items: list[Json] = []
@@ -174,6 +117,13 @@ class ResponsesView(View):
         return b"".join(self._events)
 
     def _add(self, part: Part) -> None:
+        if part.kind == "arguments" and "input" in (item := self._items[-1]):
+            self._arguments += part.text
+            text = next((each for each in object_so_far(self._arguments).values() if isinstance(each, str)), "")
+            if new := text[len(item["input"]) :]:
+                item["input"] = text
+                self._emit_within("custom_tool_call_input.delta", delta=new)
+            return
         if part.kind == "arguments":
             self._items[-1]["arguments"] += part.text
             self._emit_within("function_call_arguments.delta", delta=part.text)
@@ -190,8 +140,11 @@ class ResponsesView(View):
         if kind := TEXT_KINDS.get(part.kind):
             item: Json = kind.item | {"id": new_id(kind.id_prefix), "content": []}
         else:
-            item = {"type": "function_call", "id": new_id("fc_"), "call_id": new_id("call_")}
-            item |= {"name": part.text, "arguments": ""}
+            namespace, tool = self.body.tools_by_name[part.text]
+            item = {"type": "function_call", "id": new_id("fc_"), "arguments": ""}
+            if tool.type == "custom":
+                item, self._arguments = {"type": "custom_tool_call", "id": new_id("ctc_"), "input": ""}, ""
+            item |= {"call_id": new_id("call_"), "name": tool.name} | ({"namespace": namespace} if namespace else {})
         item["status"] = "in_progress"
         self._items.append(item)
         self._emit("response.output_item.added", output_index=len(self._items) - 1, item=item)
@@ -209,6 +162,8 @@ class ResponsesView(View):
             self._emit_within("content_part.done", content_index=0, part=part)
             if self._open == "reasoning":
                 self._reasoning_tokens = len(self.frontend.tokenizer.encode(part["text"], special_tokens=False))
+        elif "input" in item:
+            self._emit_within("custom_tool_call_input.done", input=item["input"])
         else:
             self._emit_within("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
         item["status"], self._open = status, None
@@ -218,11 +173,10 @@ class ResponsesView(View):
         self._emit(f"response.{kind}", item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
 
     def _emit(self, kind: str, /, **fields: Any) -> None:
-        event = {"type": kind, "sequence_number": next(self._numbers), **fields}
-        self._events.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), encode(event)))
+        self._events.append(event(kind, sequence_number=next(self._numbers), **fields))
 
     def _response(self) -> Json:
-        choice, prompt_tokens = self.body.tool_choice, len(self.prompts[0])
+        prompt_tokens = len(self.prompts[0])
         usage = {
             "input_tokens": prompt_tokens,
             "input_tokens_details": {"cached_tokens": self.cached, "cache_write_tokens": 0},
@@ -242,6 +196,6 @@ class ResponsesView(View):
             "usage": usage if self.finished else None,
             "timings": self.timings,
             "store": False,
-            "tool_choice": {"type": "function", "name": choice.function.name} if choice.function else choice.type,
+            "tools": [],
             **self._echoed,
         }

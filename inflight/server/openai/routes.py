@@ -2,14 +2,15 @@
 
 from starlette.requests import Request
 
-from inflight.server.common.answer import generation_route
+from inflight.server.common.answer import converting_route, generation_route
 from inflight.server.common.service import Service
 from inflight.server.common.view import View
 from inflight.server.http import Json, Route
 from inflight.server.openai import encoders, tokens
 from inflight.server.openai.chat import ChatView
 from inflight.server.openai.completions import CompletionView
-from inflight.server.openai.responses import ResponsesView
+from inflight.server.openai.items import ResponsesBody
+from inflight.server.openai.responses import ResponsesView, fitting_turn
 
 VIEWS: dict[str, type[View]] = {
     "/v1/chat/completions": ChatView,
@@ -32,8 +33,14 @@ def routes(service: Service) -> list[Route]:
 
     return [
         *(generation_route(service, path, view) for path, view in VIEWS.items()),
+        converting_route(service, "/v1/responses/input_tokens", ResponsesBody, _input_tokens),
         *encoders.routes(service),
         *tokens.routes(service),
         Route("GET", "/v1/models", models),
         Route("GET", "/v1/models/{name:path}", model),
     ]
+
+
+def _input_tokens(service: Service, body: ResponsesBody) -> Json:
+    tokens = service.tokenize(fitting_turn(service.chat, body).text)
+    return {"object": "response.input_tokens", "input_tokens": len(tokens)}

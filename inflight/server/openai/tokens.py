@@ -1,23 +1,18 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info, as vLLM has them."""
 
-from collections.abc import Callable
-
 from starlette.requests import Request
-from starlette.responses import Response
 
 from inflight.errors import RequestError
+from inflight.server.common.answer import converting_route
 from inflight.server.common.bodies import LongList, ModelBody, ShortList
 from inflight.server.common.fields import REFUSED
 from inflight.server.common.messages import Message
 from inflight.server.common.service import Service
-from inflight.server.http import Json, JsonResponse, Route
-from inflight.server.openai.chat import ConversationBody
-
-# Evaluations tokenize documents longer than the context, and then cut them.
-MAX_CHARACTERS = 500_000
+from inflight.server.http import Json, Route
+from inflight.server.openai.chat import ChatConversation
 
 
-class TokenizeBody(ModelBody, ConversationBody):
+class TokenizeBody(ModelBody, ChatConversation):
     unsupported = {name: REFUSED[name] for name in ("chat_template", "documents")} | {
         "return_token_strs": "send the tokens to /detokenize"
     }
@@ -32,41 +27,31 @@ class DetokenizeBody(ModelBody):
 
 
 def routes(service: Service) -> list[Route]:
-    def route(path: str, body: type[ModelBody], work: Callable[[Service, bytes], Json]) -> Route:
-        async def convert(request: Request) -> Response:
-            raw = await request.body()
-            return await service.engine.off_loop(len(raw), lambda: JsonResponse(work(service, raw)))
-
-        return Route("POST", path, convert, body)
-
     async def tokenizer_info(request: Request) -> Json:
         return _tokenizer_info(service)
 
     return [
-        route("/tokenize", TokenizeBody, _tokenize),
-        route("/detokenize", DetokenizeBody, _detokenize),
+        converting_route(service, "/tokenize", TokenizeBody, _tokenize),
+        converting_route(service, "/detokenize", DetokenizeBody, _detokenize),
         Route("GET", "/tokenizer_info", tokenizer_info),
     ]
 
 
-def _tokenize(service: Service, raw: bytes) -> Json:
-    body, frontend = service.parse(TokenizeBody, raw), service.engine.frontend
+def _tokenize(service: Service, body: TokenizeBody) -> Json:
+    frontend = service.engine.frontend
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Give either prompt or messages.", "prompt")
     text = body.prompt
     if text is None:
-        text = service.chat.render(body.messages, [tool.function for tool in body.tools], body.variables())
-    _check_length(service, len(text), "characters")
-    if frontend.tokenizer.surely_longer(text, limit := max(MAX_CHARACTERS, frontend.limits.max_seq_len)):
-        raise RequestError(f"The input passes the limit of {limit} tokens.", "prompt", "limit_exceeded")
+        text, _ = service.chat.prompt(body, body.messages)
     special_tokens = not body.messages if body.add_special_tokens is None else body.add_special_tokens
-    tokens = frontend.tokenizer.encode(text, special_tokens)
+    tokens = service.tokenize(text, special_tokens)
     return {"count": len(tokens), "max_model_len": frontend.limits.max_seq_len, "tokens": tokens}
 
 
-def _detokenize(service: Service, raw: bytes) -> Json:
-    body, frontend = service.parse(DetokenizeBody, raw), service.engine.frontend
-    _check_length(service, len(body.tokens), "tokens")
+def _detokenize(service: Service, body: DetokenizeBody) -> Json:
+    frontend = service.engine.frontend
+    service.check_length(len(body.tokens), "tokens")
     return {"prompt": frontend.tokenizer.decode(frontend.checked_tokens(body.tokens, "tokens"))}
 
 
@@ -80,9 +65,3 @@ def _tokenizer_info(service: Service) -> Json:
         **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),
         **pretrained.special_tokens_map,
     }
-
-
-def _check_length(service: Service, length: int, unit: str) -> None:
-    frontend = service.engine.frontend
-    if length > (limit := max(MAX_CHARACTERS, frontend.limits.max_seq_len * frontend.tokenizer.longest_token)):
-        raise RequestError(f"The input has {length} {unit}, and the limit is {limit}.", "prompt", "limit_exceeded")

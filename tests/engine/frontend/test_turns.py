@@ -3,8 +3,8 @@
 import pytest
 
 from inflight import LLM, RequestError
-from inflight.server.common.conversation import Chat
 from inflight.server.common.messages import Function, Message
+from inflight.server.common.template import Template
 from tests.server.models import MISTRAL_TEMPLATE, NEMO_TEMPLATE, save_sentencepiece_model
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}
@@ -23,7 +23,7 @@ def llm_with(template, folder):
 
 
 def served(llm, *turns):
-    return Chat(llm.front).render([Message(**each) for each in turns], [Function(name="f")], {})
+    return Template(llm.front).render([Message(**each) for each in turns], [Function(name="f")], {})
 
 
 @pytest.mark.parametrize("rule", [NO_TEXT_BESIDE_CALLS, ONLY_JSON_RESULTS], ids=["calls", "results"])
@@ -42,4 +42,4 @@ def test_system_and_developer_turns_are_joined_for_a_template_that_takes_one(tmp
     llm = llm_with(ONE_SYSTEM_TURN + "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}", tmp_path)
     developer = {"role": "developer", "content": "Be kind."}
     turns = [Message(**each) for each in (SYSTEM, developer, USER, developer)]
-    assert Chat(llm.front).render(turns, [], {}) == "[system]Be brief.\n\nBe kind.[user]Hello\n\nBe kind."
+    assert Template(llm.front).render(turns, [], {}) == "[system]Be brief.\n\nBe kind.[user]Hello\n\nBe kind."

@@ -2,11 +2,13 @@
 
 import json
 import socket
+from typing import Annotated, Literal
 
 import jsonschema
 import pytest
+from pydantic import BaseModel, Field, TypeAdapter
 
-from tests.server.models import LLAMA_TEMPLATE, NEMO_TEMPLATE, THINKING_TEMPLATE, save_sentencepiece_model
+from tests.server.models import LLAMA_TEMPLATE, NEMO_TEMPLATE
 from tests.server.support import (
     CHAT,
     CITY,
@@ -14,7 +16,6 @@ from tests.server.support import (
     HELLO,
     RESPONSES,
     WEATHER,
-    Server,
     joined,
     read_to_end,
     saying,
@@ -49,24 +50,6 @@ def prompt_of(server, **body):
 
 
 @pytest.fixture(scope="module")
-def templated(tmp_path_factory):
-    """Starts a server with a chat template."""
-
-    def start(template):
-        folder = tmp_path_factory.mktemp("templated")
-        save_sentencepiece_model(folder, template)
-        return Server(folder, "--step-time", 0.0001)
-
-    return start
-
-
-@pytest.fixture(scope="module")
-def thinker(templated):
-    with templated(THINKING_TEMPLATE) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
 def llama(templated):
     with templated(LLAMA_TEMPLATE) as server:
         yield server
@@ -85,6 +68,11 @@ def test_a_template_that_knows_tools_gets_them_in_its_own_way(keyed):
     prompt = prompt_of(keyed, messages=[{"role": "system", "content": "Be brief."}, *HISTORY], tools=[WEATHER])
     assert "[AVAILABLE_TOOLS]" in prompt and "<tools>" not in prompt
     assert "[INST] Be brief.\n\nHello[/INST]" in prompt and "[TOOL_RESULTS]Sunny" in prompt
+
+
+def test_calls_are_spelt_out_for_a_template_that_shows_tools_but_drops_calls(thinker):
+    prompt = prompt_of(thinker, messages=HISTORY, tools=[WEATHER])
+    assert prompt.startswith("Call between") and '<tool_call>\n{"name": "get_weather"' in prompt
 
 
 def test_a_system_prompt_survives_a_template_that_shows_it_only_before_a_last_user_turn(templated):
@@ -201,7 +189,30 @@ def test_keywords_that_rule_nothing_out_are_no_reason_to_refuse_a_schema(paced):
     assert len(answer.pop("format")) <= 3 and answer.pop("day")[4::3] == "--"
     assert answer == {"tags": [None], "map": {}}
     unique = schema_format({"type": "array", "uniqueItems": True})
-    assert "uniqueItems" in paced.refusal(CHAT, messages=HELLO, response_format=unique)["message"]
+    assert "list[str] for set[str]" in paced.refusal(CHAT, messages=HELLO, response_format=unique)["message"]
+
+
+def test_a_discriminated_union_gives_what_pydantic_reads(paced):
+    class Cat(BaseModel):
+        kind: Literal["cat"] = "cat"
+
+    class Dog(BaseModel):
+        kind: Literal["dog"] = "dog"
+        barks: bool = True
+
+    pets = TypeAdapter(Annotated[Cat | Dog, Field(discriminator="kind")])
+    schema = pets.json_schema()
+    for each in schema["$defs"].values():
+        each["additionalProperties"] = False
+    answers = [answer_of(paced, seed=seed, response_format=schema_format(schema))["text"] for seed in range(8)]
+    assert {type(pets.validate_json(each)) for each in answers} == {Cat, Dog}
+
+
+def test_allowed_tools_narrow_the_calls_and_leave_the_prompt(thinker):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [CLOCK]}}
+    for seed in range(4):
+        answer = answer_of(thinker, seed=seed, tools=[WEATHER, CLOCK], tool_choice=choice, reasoning_effort="none")
+        assert {name for name, _ in answer["calls"]} == {"get_time"}
 
 
 def test_a_regexs_digits_are_those_that_programs_read(tiny):
