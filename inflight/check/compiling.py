@@ -1,5 +1,6 @@
 """Compiles the kernels for a GPU that need not be present, with models that together launch every tile shape."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,8 @@ from inflight.kernels.gpu.absent import GPUS, absent_gpu, usage
 from inflight.kernels.gpu.backend import TritonKernels
 from inflight.kernels.gpu.device import REGISTERS
 from inflight.kernels.interface import Draw, KernelOptions
-from inflight.kernels.reference_checks import MIXED
-from inflight.kernels.synthetic import SyntheticBatches
+from inflight.kernels.reference_checks import MIXED, TOKEN_COUNTS
+from inflight.kernels.synthetic import Span, SyntheticBatches
 from inflight.models.config import ModelConfig, read_config
 from inflight.models.decoder import Decoder
 from inflight.models.layers.cache import CacheSize
@@ -22,6 +23,7 @@ from inflight.models.shapes import SHAPES
 
 META = torch.device("meta")
 LIMITED_SPILL = 256  # bytes, for a tile that was timed with fewer registers than it could use
+BASE = SHAPES["llama-3.1-8b"] | {"head_dim": 128}
 LARGE = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 56}
 SMALL = {
     "num_attention_heads": 9,
@@ -34,7 +36,7 @@ SMALL = {
 GEMMA = {"model_type": "gemma2", "num_attention_heads": 16, "head_dim": 256, "sliding_window": None}
 GEMMA3 = GEMMA | {"model_type": "gemma3", "sliding_window": 512}
 WINDOWED = {"model_type": "mistral", "sliding_window": 512}
-GPT2 = {"model_type": "gpt2", "activation_function": "gelu"}
+GPT2 = {"model_type": "gpt2", "activation_function": "gelu", "vocab_size": 50257}
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 # Its vocabulary stands for a reranker's one output.
 MINILM = {"num_attention_heads": 12, "num_key_value_heads": 12, "head_dim": 32, "hidden_size": 384, "vocab_size": 1}
@@ -83,17 +85,16 @@ def meta_model(config: ModelConfig, kernels: TritonKernels) -> Decoder:
 
 def compile_kernels(capability: int) -> Rows:
     """A row for each distinct binary, with its `faults`."""
-    base = SHAPES["llama-3.1-8b"] | {"head_dim": 128}
     with absent_gpu(capability) as gpu:
         for variant, (changes, options) in VARIANTS.items():
             if capability < 89 and "kv_cache_dtype" in options:
                 continue
             known = len(gpu.compiled)
             kernels = TritonKernels(replace(KernelOptions(device=META, dtype=torch.bfloat16), **options), gpu)
-            _step(meta_model(read_config(base | changes), kernels))
+            synthetic_step(meta_model(read_config(BASE | changes), kernels))
             for name, binary in list(gpu.compiled.values())[known:]:
                 used = usage(name, binary)
-                wide = capability == 90 and name.startswith(("attention 128", "attention 64"))
+                wide = capability == 90 and name.startswith(("attention 128", "attention 64", "few_tokens"))
                 limited = (binary.metadata.maxnreg or REGISTERS) < REGISTERS
                 faults = {
                     "spills registers": used.spilled_bytes > limited * LIMITED_SPILL,
@@ -104,10 +105,12 @@ def compile_kernels(capability: int) -> Rows:
                 yield {"triton": triton.__version__, "variant": variant, **used._asdict(), "faults": found}
 
 
-def _step(model: Decoder) -> None:
-    batches = SyntheticBatches(MIXED, 16, META)
-    cache = model.cache_layout.allocate(model.kernels, CacheSize(16, batches.blocks, len(MIXED)))
-    logits = model.logits(model.forward(batches.step(), cache))
+def synthetic_step(model: Decoder, spans: Sequence[Span] = MIXED) -> None:
+    batches = SyntheticBatches(spans, 16, model.kernels.options.device)
+    cache = model.cache_layout.allocate(model.kernels, CacheSize(16, batches.blocks, len(spans)))
+    batch = batches.step(groups=len(cache))
+    for outputs in TOKEN_COUNTS:  # the last layer goes on with these rows only
+        logits = model.logits(model.forward(replace(batch, output_rows=batch.output_rows[:outputs]), cache))
     floats = logits.new_empty(len(logits))
     model.kernels.sample(
         logits, Draw(temperature=floats, top_k=floats.int(), top_p=floats, min_p=floats, uniform=floats)

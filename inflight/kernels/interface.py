@@ -174,6 +174,10 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
     def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: Matrix) -> Tensor:
         """Add `delta` to `residual` in place, then return `linear(norm(residual))`."""
 
+    def mlp(self, residual: Tensor, delta: Tensor | None, norm: Norm, up: Matrix, down: Matrix) -> Tensor:
+        """Two layers in a row, so that a backend may keep what lies between them in a form of its own."""
+        return self.linear(self.norm_linear(residual, delta, norm, up), down)
+
     def multiply_add(self, x: Tensor, factor: Tensor | float = 1.0, addend: Tensor | None = None) -> None:
         """x = x * factor + addend, in place. A tensor `factor` is like x, or [tokens, 1]."""
         if not isinstance(factor, float) or factor != 1:

@@ -16,7 +16,9 @@ from inflight.kernels.synthetic import Span, SyntheticBatches
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 QUANTIZED_TOLERANCE = 0.15
-FEW = 256  # a size for the side of a test matrix that no kernel is specialised on
+FEW = 256  # a size for the side of a test matrix that the kernel in question is not specialised on
+DISTINCT_EXPERTS = 7  # the others repeat them, which spares the reference memory
+TOKEN_COUNTS = 3, 19, 35  # a GPU has a kernel for up to 16 tokens, one for up to 32, and one for more
 FP8_CACHE_TOLERANCE = 3e-2  # the reference's cache is rounded too, but a near tie may go the other way
 FP8_QUERY_TOLERANCE = 0.1  # with FP8 weights too, a backend may round queries. That gives about 0.03
 
@@ -36,6 +38,7 @@ class ReferenceChecks:
     def __init__(self, kernels: AnyKernels) -> None:
         self.kernels, self.options = kernels, kernels.options
         self.reference = ReferenceKernels(replace(self.options, dtype=torch.float32))
+        self._product_tolerance = QUANTIZED_TOLERANCE if self.options.quantization else 0
         self._generator = torch.Generator(self.options.device).manual_seed(0)
         table = kernels.pack(Linear(self.random(16, 16), vocabulary=True))
         self.activations = kernels.embed(torch.zeros(1, dtype=torch.int32, device=self.options.device), table).dtype
@@ -62,15 +65,14 @@ class ReferenceChecks:
         biased: bool = False,
         activation: Activation | None = None,
         gated: bool = False,
+        sensitive: bool = False,
         norm: Norm | None = None,
         tokens: int = 19,
     ) -> float:
         """Of `linear`, with and without an addend. Or, given a norm, of `norm` and `norm_linear`."""
-        weight = (self.random(outputs, inputs) * inputs**-0.5).to(self.options.dtype)
-        linear = Linear(weight, self.random(outputs) if biased else None, activation, gated)
-        ours, theirs = self.kernels.pack(linear), self.reference.pack(linear)
+        ours, theirs = self._matrices(outputs, inputs, biased, activation=activation, gated=gated, sensitive=sensitive)
         x, delta = self.random(tokens, inputs) + 0.5, self.random(tokens, inputs)
-        tolerance = QUANTIZED_TOLERANCE if self.options.quantization else 0
+        tolerance = self._product_tolerance
         if norm is None:
             addend = delta[:, torch.arange(outputs, device=x.device) % inputs]
             return max(
@@ -86,18 +88,50 @@ class ReferenceChecks:
             errors.append(self._error(product, self.reference.norm_linear(x, added, norm, theirs), tolerance))
         return max(*errors, self._error(residual, x))
 
+    def layer(self, outputs: int, inputs: int, **kind: Any) -> float:
+        """`product` by each of the kernels that a layer can meet. Which those are depends on its shape."""
+        return max(self.product(outputs, inputs, tokens=tokens, **kind) for tokens in TOKEN_COUNTS)
+
+    def logits(self, count: int, width: int, biased: bool = False) -> float:
+        """Of a product that gives logits, unquantized. Its kernel depends only on whether 16 divides their count."""
+        return self.product(FEW + count % 16, width, biased=biased, sensitive=True, norm=self.make_norm(width, False))
+
+    def mlp(self, width: int, inner: int, activation: Activation, gated: bool, biased: bool) -> dict[str, float]:
+        """Of each of its layers, and of the two in a row."""
+        kind: dict[str, Any] = {"biased": biased, "activation": activation, "gated": gated}
+        outputs = inner * (1 + gated)
+        errors = {"activation": self.layer(outputs, width, **kind), "linear": self.layer(width, inner, biased=biased)}
+        ours, theirs = zip(self._matrices(outputs, FEW, **kind), self._matrices(FEW, inner), strict=True)
+        x, norm = self.random(TOKEN_COUNTS[-1], FEW), self.make_norm(FEW, False)
+        results = self.kernels.mlp(self._given(x), None, norm, *ours), self.reference.mlp(x, None, norm, *theirs)
+        return errors | {"mlp": self._error(*results, self._product_tolerance)}
+
+    def _matrices(self, outputs: int, inputs: int, biased: bool = False, **kind: Any) -> tuple[Any, Any]:
+        """A random layer, packed by the backend and by the reference."""
+        weight = torch.empty((outputs, inputs), dtype=self.options.dtype, device=self.options.device)
+        weight.normal_(std=inputs**-0.5, generator=self._generator)
+        linear = Linear(weight, self.random(outputs) if biased else None, **kind)
+        return self.kernels.pack(linear), self.reference.pack(linear)
+
     def experts(
-        self, router: Router, *, biased: bool = False, activation: Activation = "silu", tokens: int = 19, side: int = 64
+        self,
+        router: Router,
+        *,
+        biased: bool = False,
+        activation: Activation = "silu",
+        tokens: int = 19,
+        side: int = 64,
+        inner: int = 64,
     ) -> float:
         """Of `route`, `grouped_linear`, `combine` and `multiply_add`. One token's logits are NaN, and harm no other."""
         count, dtype = len(router.bias), self.options.dtype
         router = replace(router, bias=self.random(count) / 8 * router.sigmoid, scales=1 + self.random(count) / 4)
 
-        def layer(outputs: int, *options: Any) -> Linear:
-            weight = (self.random(outputs, side) * 2 * side**-0.5).to(dtype)
-            return Linear(weight, self.random(outputs) if biased else None, *options)
+        def layers(outputs: int, inputs: int, *options: Any) -> list[Linear]:
+            weights = ((self.random(outputs, inputs) * 2 * inputs**-0.5).to(dtype) for _ in range(DISTINCT_EXPERTS))
+            return [Linear(weight, self.random(outputs) if biased else None, *options) for weight in weights]
 
-        ups, downs = [layer(2 * side, activation, True) for _ in range(count)], [layer(side) for _ in range(count)]
+        ups, downs = layers(2 * inner, side, activation, True), layers(side, inner)
         # Logits that are far apart, so that no rounding changes a choice.
         logits = (self.random(tokens + 1, count).argsort(dim=1) * (6 / count) - 2.9).to(dtype).float()
         x, factor, addend = (
@@ -110,7 +144,8 @@ class ReferenceChecks:
         def mixed(kernels: AnyKernels, given: Callable[[Tensor], Tensor]) -> Tensor:
             routes, hidden = kernels.route(given(logits), router), given(x)
             for linears in ups, downs:
-                hidden = kernels.grouped_linear(hidden, kernels.stack(list(map(kernels.pack, linears))), routes)
+                stack = kernels.stack((list(map(kernels.pack, linears)) * count)[:count])
+                hidden = kernels.grouped_linear(hidden, stack, routes)
             result = kernels.combine(hidden, routes)
             for scale, added in (given(factor), None), (0.5, given(addend)), (given(factor[:, :1]), None):
                 kernels.multiply_add(result, scale, added)
@@ -155,7 +190,8 @@ class ReferenceChecks:
             self.reference.attend(qkv, attention, reference_plan),
         )
         real = len(qkv) - padding
-        tolerance = FP8_QUERY_TOLERANCE if self.options.quantization else FP8_CACHE_TOLERANCE
+        sharpness = max(attention.scale * shape.head_dim**0.5, 1)  # an error in a score grows with the score
+        tolerance = FP8_QUERY_TOLERANCE * sharpness if self.options.quantization else FP8_CACHE_TOLERANCE
         return self._error(ours[:real], theirs[:real], tolerance if fp8 else 0)
 
     def sample(self, vocabulary: int) -> float:
@@ -169,6 +205,8 @@ class ReferenceChecks:
             (1, vocabulary, 0, 0),
             (2, vocabulary, 1, 0.2),
             (3, min(50, vocabulary), 0.6, 0.01),
+            (2, vocabulary, 0.9, 0),  # these two keep more tokens than a GPU has room for in registers
+            (3, vocabulary // 3 + 1, 0.8, 0),
         ] * 2
         temperature, top_k, top_p, min_p = torch.tensor(cases, device=self.options.device).T.contiguous()
         logits = 3 * self.random(len(cases), vocabulary)
@@ -176,6 +214,10 @@ class ReferenceChecks:
         uniform = 0.01 + 0.98 * torch.rand(len(cases), generator=self._generator, device=self.options.device)
         draw = Draw(temperature=temperature, top_k=top_k.int(), top_p=top_p, min_p=min_p, uniform=uniform)
         tokens = self.kernels.sample(logits, draw)
-        # Sums in another order may tip a draw that falls between two tokens.
-        least, most = (self.reference.sample(logits, replace(draw, uniform=uniform + nudge)) for nudge in (-2e-5, 2e-5))
-        return 2.0 * ((tokens < least) | (tokens > most)).sum().item()
+        # Sums in another order may tip a draw that falls between two tokens, or the last token that top-p keeps.
+        wrong = torch.ones_like(tokens, dtype=torch.bool)
+        for near in top_p, top_p * (1 - 1e-5), (top_p * (1 + 1e-5)).clamp(max=1):
+            draws = (replace(draw, top_p=near, uniform=uniform + nudge) for nudge in (-2e-5, 2e-5))
+            least, most = (self.reference.sample(logits, each) for each in draws)
+            wrong &= (tokens < least) | (tokens > most)
+        return 2.0 * wrong.sum().item()

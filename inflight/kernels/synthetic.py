@@ -1,6 +1,7 @@
 """Synthetic batches over a shuffled cache, for testing and timing kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ class Span(NamedTuple):
 
 
 class SyntheticBatches:
-    """Of one cache group. Seats and blocks are shuffled, and each table ends in a block that no sequence writes."""
+    """Seats and blocks are shuffled, and each table ends in a block that no sequence writes. Groups share a table."""
 
     def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
         self._block_size, self._device = block_size, device
@@ -43,13 +44,14 @@ class SyntheticBatches:
         """A batch that writes the cached positions."""
         return self._batch([(span.shared, span.cached) for span in self._spans], self._seats, self._tables, 0)
 
-    def step(self, padding: int = 0, window: int = 0) -> Batch:
+    def step(self, padding: int = 0, window: int = 0, groups: int = 1) -> Batch:
         """The step, with as many padding tokens as padding sequences. Entries behind `window` name the unused block."""
         tables = self._tables.clone()
         for seat, span in zip(self._seats, self._spans, strict=True) if window else ():
             tables[seat, : max(span.cached + 1 - window, 0) // self._block_size] = self.unused_block
         ranges = [(span.cached, span.cached + span.new) for span in self._spans]
-        return self._batch(ranges, self._seats, tables, padding)
+        batch = self._batch(ranges, self._seats, tables, padding)
+        return replace(batch, slots=[*batch.slots] * groups, block_tables=[*batch.block_tables] * groups)
 
     def _batch(self, ranges: list[tuple[int, int]], seats: Tensor, tables: Tensor, padding: int) -> Batch:
         def padded(values: Tensor, filler: int = 0) -> Tensor:

@@ -45,6 +45,7 @@ class Stack:
         norm = checks.make_norm(config.width, config.family.layer_norm)
         found = [
             {"norm": checks.product(inputs=config.width, norm=norm)},
+            {"linear": checks.logits(self.embedding.held, config.width)},
             *(part.check(checks, block_size) for part in feed_forwards.values()),
             {"sample": checks.sample(config.vocab_size)},
             *(part.check(checks, block_size) for part in mixers.values()),

@@ -70,7 +70,7 @@ def test_the_command_checks_the_cpu_and_writes_what_it_found(tiny_model, tmp_pat
     written = json.loads((tmp_path / "out.json").read_text())
     device, twins, model = written["parts"]
     assert written["version"] == 1 and device["rows"][0]["kernels"] == "CpuKernels"
-    assert {row["kernel"] for row in twins["rows"]} == {"norm", "activation", "linear", "sample", "attention"}
+    assert {row["kernel"] for row in twins["rows"]} == {"norm", "activation", "linear", "mlp", "sample", "attention"}
     assert 0 < model["rows"][0]["worst mean logprob error"] < TOLERANCES[torch.bfloat16]
     assert "model: done" in capsys.readouterr().out
 

@@ -31,7 +31,9 @@ class AbsentGpu(Gpu):
 
     def launch(self, kernel: Any, grid: Grid, *arguments: Any, **constants: Any) -> None:
         binary = self._run(kernel, grid, arguments, constants, warmup=True)
-        tile = f" {constants['ROWS']}x{constants['COLUMNS']}" if "TOKENS" in constants else ""
+        named = dict(zip(kernel.arg_names, arguments, strict=False)) | constants
+        sides = [str(named[side]) for side in ("ROWS", "COLUMNS", "DEPTH") if side in named and "TOKENS" in named]
+        tile = f" {'x'.join(sides)}".rstrip() + (f", {named['TOKENS']} tokens" if sides and "DEPTH" in named else "")
         self.compiled[binary.hash] = binary.name.removesuffix("_kernel") + tile, binary
 
 

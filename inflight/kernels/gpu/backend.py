@@ -15,10 +15,11 @@ from inflight.kernels.gpu.attention import attend, merge
 from inflight.kernels.gpu.cache import GpuCache, write_kv
 from inflight.kernels.gpu.device import Gpu, find_gpu
 from inflight.kernels.gpu.fp8 import FP8, quantize_weight
-from inflight.kernels.gpu.matmul import GpuMatrix, multiply
+from inflight.kernels.gpu.matmul import GpuMatrix, multiply, multiply_few
 from inflight.kernels.gpu.plan import AttentionPlanner
 from inflight.kernels.gpu.rows import ScaledRows, activate, norm_rows
 from inflight.kernels.gpu.sampling import sample
+from inflight.kernels.gpu.tiles import product_tile
 from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm, Router
 from inflight.kernels.quantized import dequantized
 
@@ -51,9 +52,15 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
         # Logits keep their precision, and FP8 products need sides that are multiples of 16.
         spared = linear.vocabulary or linear.sensitive or any(side % 16 for side in weight.shape)
         if self.options.quantization and not spared:
-            return GpuMatrix(*quantize_weight(weight.to(device).contiguous()), bias, linear.activation, linear.gated)
-        weight = weight.to(device, dtype, copy=True).contiguous()
-        return GpuMatrix(weight, None, bias, linear.activation, linear.gated)
+            weight, scales = quantize_weight(weight.to(device).contiguous())
+        else:
+            weight, scales = weight.to(device, dtype, copy=True).contiguous(), None
+        tile = (
+            None
+            if self.options.batch_invariant or linear.vocabulary or linear.sensitive
+            else product_tile(self.gpu, weight)
+        )
+        return GpuMatrix(weight, scales, bias, linear.activation, linear.gated, tile)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.block_size * shape.kv_heads * shape.head_dim * self._cache_dtype.itemsize
@@ -83,11 +90,20 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
     def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: GpuMatrix) -> Tensor:
         return self._product(norm_rows(self.gpu, residual, delta, norm, matrix.scales is not None), matrix)
 
+    def mlp(self, residual: Tensor, delta: Tensor | None, norm: Norm, up: GpuMatrix, down: GpuMatrix) -> Tensor:
+        rows = norm_rows(self.gpu, residual, delta, norm, up.scales is not None)
+        if down.scales is None or not up.activation or up.takes_few(rows):
+            return self.linear(self._product(rows, up), down)
+        product = multiply(self.gpu, self.options, rows, up)
+        return self._product(activate(self.gpu, product, up.activation, up.gated, quantize=True), down)
+
     def _product(self, rows: ScaledRows, matrix: GpuMatrix, addend: Tensor | None = None) -> Tensor:
+        if matrix.takes_few(rows) and addend is None:
+            return multiply_few(self.gpu, self.options.dtype, rows, matrix)
         product = multiply(self.gpu, self.options, rows, matrix)
         if addend is not None:
             product += addend
-        return activate(self.gpu, product, matrix.activation, matrix.gated) if matrix.activation else product
+        return activate(self.gpu, product, matrix.activation, matrix.gated).values if matrix.activation else product
 
     def write_kv(self, qkv: Tensor, attention: Attention, plan: TritonPlan) -> None:
         write_kv(self.gpu, qkv, attention, plan.batch.positions, plan.batch.slots[plan.group], plan.cache)

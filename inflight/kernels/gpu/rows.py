@@ -8,13 +8,49 @@ import triton.language as tl
 from torch import Tensor
 
 from inflight.kernels.gpu.device import Gpu
-from inflight.kernels.gpu.fp8 import FP8, LARGEST, saturate
+from inflight.kernels.gpu.fp8 import FP8, scale_rows
 from inflight.kernels.interface import Activation, Norm
 
 
 class ScaledRows(NamedTuple):
     values: Tensor  # [tokens, width]
     scales: Tensor | None  # [tokens, 1], float32, if the values are FP8
+
+
+@triton.jit
+def activated(x: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """activation(x), times `up` unless that is None. All are float32."""
+    if KIND == "silu":
+        x /= 1 + tl.exp(-x)
+    elif KIND == "sigmoid":
+        x = tl.sigmoid(x)
+    elif KIND == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    else:
+        x /= 1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))
+    if up is not None:
+        x *= up
+    return x
+
+
+@triton.jit
+def _store(
+    values: tl.tensor, out: tl.tensor, inside: tl.tensor, scales: tl.tensor, rows: tl.tensor, tokens: tl.tensor
+) -> None:
+    """With `scales`, as FP8: `values` are then whole rows."""
+    if scales is not None:
+        values, units = scale_rows(values)
+        tl.store(scales + rows, units[:, None], rows < tokens)
+    tl.store(out, values, inside)
+
+
+def _empty_rows(x: Tensor, width: int, quantize: bool) -> ScaledRows:
+    values = x.new_empty((len(x), width), dtype=FP8 if quantize else x.dtype)
+    return ScaledRows(values, x.new_empty((len(x), 1), dtype=torch.float32) if quantize else None)
+
+
+def _warps(columns: int) -> int:
+    return min(max(columns // 1024, 4), 16)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -47,32 +83,25 @@ def norm_kernel(
         values *= tl.load(weight + columns, columns < WIDTH, 0.0)
     if bias is not None:
         values += tl.load(bias + columns, columns < WIDTH, 0.0)
-    if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(values), 1)[:, None], 1e-12) / LARGEST
-        tl.store(scales + rows, scale, rows < tokens)
-        values = saturate(values * (1 / scale))
-    tl.store(out + places, values, inside)
+    _store(values, out + places, inside, scales, rows, tokens)
 
 
 def norm_rows(gpu: Gpu, x: Tensor, delta: Tensor | None, norm: Norm | None, quantize: bool) -> ScaledRows:
     tokens, width = x.shape
-    out = torch.empty_like(x, dtype=FP8 if quantize else x.dtype)
-    scales = x.new_empty((tokens, 1), dtype=torch.float32) if quantize else None
+    out = _empty_rows(x, width, quantize)
     weight, bias, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     columns = triton.next_power_of_2(width)
     rows = max(gpu.elements // columns, 1)
-    warps = min(max(columns // 1024, 4), 16)
-    grid = (triton.cdiv(tokens, rows),)
-    gpu.launch(
-        norm_kernel, grid, x, delta, weight, bias, out, scales, tokens, eps, width, rows, columns, num_warps=warps
-    )
-    return ScaledRows(out, scales)
+    grid, sizes = (triton.cdiv(tokens, rows),), (width, rows, columns)
+    gpu.launch(norm_kernel, grid, x, delta, weight, bias, *out, tokens, eps, *sizes, num_warps=_warps(columns))
+    return out
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def activation_kernel(
     x: tl.tensor,  # [tokens, WIDTH], or [tokens, 2 * WIDTH] if GATED
     out: tl.tensor,  # [tokens, WIDTH]
+    scales: tl.tensor,  # [tokens], or None unless `out` is FP8
     tokens: tl.tensor,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
@@ -80,30 +109,21 @@ def activation_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """activation(x), or activation(gate) * up. Wide rows are cut, so that one token still occupies several programs."""
+    """activation(x), or activation(gate) * up. Wide rows are cut among programs, unless FP8 needs their largest."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < tokens) & (columns < WIDTH)
     source = x + rows * (2 * WIDTH if GATED else WIDTH) + columns
-    values = tl.load(source, inside).to(tl.float32)
-    if KIND == "silu":
-        values /= 1 + tl.exp(-values)
-    elif KIND == "sigmoid":
-        values = tl.sigmoid(values)
-    elif KIND == "gelu":
-        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
-    else:
-        values /= 1 + tl.exp(-1.5957691216057308 * (values + 0.044715 * values * values * values))
-    if GATED:
-        values *= tl.load(source + WIDTH, inside).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, values, inside)
+    up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32) if GATED else None
+    values = activated(tl.load(source, inside, 0.0).to(tl.float32), up, KIND)
+    _store(tl.where(columns < WIDTH, values, 0.0), out + rows * WIDTH + columns, inside, scales, rows, tokens)
 
 
-def activate(gpu: Gpu, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+def activate(gpu: Gpu, x: Tensor, kind: Activation, gated: bool, quantize: bool = False) -> ScaledRows:
     tokens, width = x.shape[0], x.shape[1] // (1 + gated)
-    out = x.new_empty((tokens, width))
-    columns = min(triton.next_power_of_2(width), gpu.elements)
-    rows = gpu.elements // columns
-    grid = triton.cdiv(tokens, rows), triton.cdiv(width, columns)
-    gpu.launch(activation_kernel, grid, x, out, tokens, width, gated, kind, rows, columns, num_warps=8)
+    out, whole = _empty_rows(x, width, quantize), triton.next_power_of_2(width)
+    columns = whole if quantize else min(whole, gpu.elements)
+    rows = max(gpu.elements // columns, 1)
+    grid, warps = (triton.cdiv(tokens, rows), triton.cdiv(width, columns)), max(_warps(columns), 8)
+    gpu.launch(activation_kernel, grid, x, *out, tokens, width, gated, kind, rows, columns, num_warps=warps)
     return out

@@ -17,6 +17,8 @@ TILES = {
     (90, "context, fp8 queries"): TileShape(64, 64, 4, 3, 168),
     (90, "context, batch-invariant"): TileShape(128, 64, 8, 5),
     (90, "generation, fp8 cache"): TileShape(16, 32, 1, 5, 200),
+    (90, "product"): TileShape(64, 256, 4, 5),  # for few tokens. Its rows are outputs, and its columns bytes of them
+    (90, "product, few outputs"): TileShape(64, 512, 4, 4),
     (0, "context"): TileShape(128, 32, 8, 5),
     (0, "generation"): TileShape(16, 64, 4, 5),
     (0, "context, large heads"): TileShape(64, 32, 8, 3),
@@ -24,6 +26,7 @@ TILES = {
     (0, "float32"): TileShape(16, 32, 8, 2),  # which has no tensor cores
     (0, "float32, large heads"): TileShape(16, 16, 8, 2),
 }
+FEW_TOKENS = 32  # the most that the products' tiles were timed at
 
 
 class AttentionTiles(NamedTuple):
@@ -55,3 +58,13 @@ def usual_tiles(gpu: Gpu, shape: CacheShape, options: KernelOptions) -> Attentio
         return tile._replace(rows=max(tile.rows, group))
 
     return AttentionTiles(*map(look_up, AttentionTiles._fields))
+
+
+def product_tile(gpu: Gpu, weight: torch.Tensor) -> TileShape | None:
+    """For few tokens. None leaves them to torch: on a card that was not timed, or with a matrix unlike those timed."""
+    outputs, inputs = weight.shape
+    programs = outputs / 64 / gpu.processors  # for each multiprocessor. An H100 read at its full speed from 0.48 on
+    tile = TILES.get((gpu.capability, "product" if programs > 0.5 else "product, few outputs"))
+    if not tile or programs < 0.45 or weight.itemsize > 2:
+        return None
+    return None if outputs % tile.rows or inputs * weight.itemsize % tile.columns else tile

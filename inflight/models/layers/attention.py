@@ -159,7 +159,7 @@ class SelfAttention(Mixer):
     def check(self, checks: ReferenceChecks, block_size: int) -> dict[str, float]:
         config = self.config
         error = checks.attention(replace(config.keeps[0].shape, block_size=block_size), self.attention)
-        errors = {"windowed attention" if config.window else "attention": error}
-        if config.biased or config.style.qkv_bias:
-            errors["linear"] = checks.product(inputs=config.width, biased=True)
-        return errors
+        queries, keys, style = config.heads.size * config.head_dim, config.kv_heads.size * config.head_dim, config.style
+        qkv = checks.layer(queries + 2 * keys, config.width, biased=config.biased or style.qkv_bias)
+        out = checks.layer(config.width, queries, biased=config.biased or style.out_bias)
+        return {"windowed attention" if config.window else "attention": error, "linear": max(qkv, out)}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from inflight.kernels.interface import Activation, Router
@@ -194,6 +195,13 @@ class Experts(FeedForward):
         return run.linear(hidden, self.shared.down, addend=mixed)
 
     def check(self, checks: ReferenceChecks, block_size: int) -> dict[str, float]:
-        expert = self.config.expert
-        errors = {"experts": checks.experts(self.router, biased=expert.biased, activation=expert.activation)}
+        config, expert = self.config, self.config.expert
+        compare = partial(checks.experts, self.router, biased=expert.biased, activation=expert.activation)
+        many = 16 * config.count // config.choices + 1  # a GPU has another tile from 16 tokens an expert on
+        errors = {
+            "experts": max(compare(tokens=tokens, side=expert.width, inner=expert.inner.size) for tokens in (3, many)),
+            "router": checks.logits(config.count, expert.width, config.style.biased),
+        }
+        if self.shared_gate:
+            errors["shared gate"] = checks.layer(1, expert.width, activation="sigmoid")
         return errors | (self.shared.check(checks, block_size) if self.shared else {})

@@ -94,12 +94,8 @@ class Mlp(FeedForward):
     down: Dense
 
     def forward(self, run: ForwardPass, x: Stream) -> Tensor:
-        return run.linear(run.norm_linear(x, self.up), self.down)
+        return run.summed(run.kernels.mlp(*x, self.up.matrix, self.down.matrix), self.down)
 
     def check(self, checks: ReferenceChecks, block_size: int) -> dict[str, float]:
         config = self.config
-        inner, gated, biased = config.inner.size, config.style.gated, config.biased
-        return {
-            "activation": checks.product(inner * (1 + gated), activation=config.activation, gated=gated, biased=biased),
-            "linear": checks.product(inputs=inner, biased=biased),
-        }
+        return checks.mlp(config.width, config.inner.size, config.activation, config.style.gated, config.biased)

@@ -3,7 +3,7 @@
 import random
 import sys
 import tracemalloc
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from inflight.check.compiling import META, meta_model
+from inflight.check.compiling import BASE, META, VARIANTS, meta_model, synthetic_step
 from inflight.check.correctness import checked_step
 from inflight.check.host import generating_loop
 from inflight.check.subject import FP8
@@ -25,12 +25,15 @@ from inflight.engine.runners.selftest import verify_kernels
 from inflight.errors import InflightError
 from inflight.kernels.gpu import plan
 from inflight.kernels.gpu.backend import TritonKernels
-from inflight.kernels.gpu.device import TileShape
+from inflight.kernels.gpu.device import Interpreter, TileShape
 from inflight.kernels.interface import KernelOptions
-from inflight.kernels.reference import ReferenceKernels
+from inflight.kernels.reference import ReferenceKernels, split_heads
+from inflight.kernels.reference_checks import MIXED
+from inflight.kernels.synthetic import Span
 from inflight.models.checkpoints.files import open_checkpoint
+from inflight.models.checkpoints.weights import RandomWeights
 from inflight.models.config import read_config
-from inflight.models.loading import load_model
+from inflight.models.loading import build_decoder, load_model
 from inflight.models.settings import ModelSettings
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request
@@ -212,6 +215,35 @@ def test_a_varied_load_needs_no_kernel_that_the_start_did_not_compile(tiny_model
     serve(runner, settings, requests(5, 600, (5, 6), params=PARAMS[:1]))
     assert specialisations(gpu) == at_start
     assert len(at_start) == 8
+
+
+@dataclass(frozen=True)
+class Listening(Interpreter):
+    launches: list = field(default_factory=list)
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        self.launches.append((kernel, arguments, constants))
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if "few pairs" not in name])
+def test_the_start_compares_every_kernel_that_serving_launches_with_the_reference(variant, monkeypatch):
+    """Nothing is computed here: the kernels are only told apart, as Triton would."""
+    changes, options = VARIANTS[variant]
+    small = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 101, "num_hidden_layers": 2}
+    small |= {"num_attention_heads": 4, "num_key_value_heads": 2, "moe_intermediate_size": 64}
+    config, gpu, cpu = read_config(BASE | changes | small), Listening(90, 8), torch.device("cpu")
+    kernels = TritonKernels(replace(KernelOptions(device=cpu, dtype=torch.float16), **options), gpu)
+    model = build_decoder(replace(config, max_positions=1024), kernels, RandomWeights(cpu))
+    monkeypatch.setattr(
+        ReferenceKernels, "attend", lambda self, qkv, _, plan: split_heads(qkv, plan.cache.shape)[0].flatten(1)
+    )
+    model.kernel_errors(16)
+    compared = specialisations(gpu)
+    gpu.launches.clear()
+    for spans in [Span(5, 1)], [Span(5, 1), Span(0, 20)], MIXED:
+        synthetic_step(model, spans)
+    assert specialisations(gpu) <= compared
+    assert "few_tokens_kernel" in dict(compared) or options.get("batch_invariant")
 
 
 def cost_of_steps(loop, steps=16):

@@ -36,7 +36,11 @@ def test_every_kernel_compiles_and_fits(reports, release, gpu):
     assert part["error"] is None
     assert [row for row in part["rows"] if row["faults"]] == []
     kernels = {row["kernel"].split()[0] for row in part["rows"]}
-    assert kernels == {"norm", "write_kv", "attention", "merge", "activation", "matmul", "sample"} | EXPERTS
+    assert ("few_tokens" in kernels) == (gpu == "sm_90")
+    assert (
+        kernels - {"few_tokens"}
+        == {"norm", "write_kv", "attention", "merge", "activation", "matmul", "sample"} | EXPERTS
+    )
     context = next(row for row in part["rows"] if row["kernel"].startswith("attention 128"))
     assert context["matrix_instruction"] == ("wgmma" if gpu == "sm_90" else "mma")
     assert all(row["triton"].startswith("3.6.") == (release == "oldest") for row in part["rows"])
@@ -48,12 +52,16 @@ def test_every_kernel_compiles_and_fits(reports, release, gpu):
         ("8B", "attention 128x64", 128, 98560, "wgmma"),
         ("8B, fp8", "attention 64x64", 162, 49408, "wgmma"),
         ("8B, fp8", "attention 16x32", 178, 20736, "mma"),
+        ("8B", "few_tokens 64x128, 16 tokens", 40, 102400, "wgmma"),
+        ("8B", "few_tokens 64x256, 32 tokens", 70, 196608, "wgmma"),
+        ("8B, fp8", "few_tokens 64x256, 32 tokens", 46, 122880, "wgmma"),
+        ("8B, fp8", "few_tokens 64x512, 16 tokens", 125, 163840, "wgmma"),
     ],
 )
 def test_a_kernel_uses_about_what_it_did_when_timed(reports, variant, kernel, registers, shared_bytes, instruction):
-    """The figures are of the prototypes that were timed on an H100. They decide how many programs run at once."""
+    """The figures are of the prototypes timed on an H100. Up to 128 registers, shared memory limits a product."""
     row = next(
         row for row in reports["oldest"]["sm_90"]["rows"] if (row["variant"], row["kernel"]) == (variant, kernel)
     )
-    assert row["registers"] <= 1.15 * registers and row["matrix_instruction"] == instruction
+    assert row["registers"] <= max(1.15 * registers, 128) and row["matrix_instruction"] == instruction
     assert row["shared_bytes"] == pytest.approx(shared_bytes, rel=0.02)

@@ -8,10 +8,11 @@ import torch
 
 from inflight.check.subject import FP8
 from inflight.errors import InflightError
+from inflight.kernels.gpu import sampling
 from inflight.kernels.gpu.backend import TritonKernels
 from inflight.kernels.gpu.device import Interpreter
 from inflight.kernels.gpu.plan import FINAL
-from inflight.kernels.gpu.rows import norm_rows
+from inflight.kernels.gpu.rows import activate, norm_rows
 from inflight.kernels.gpu.tiles import TILES, usual_tiles
 from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Linear, Norm
 from inflight.kernels.reference import ReferenceKernels
@@ -132,6 +133,55 @@ def test_products_with_norms_biases_and_activations(dtype, options):
     assert max(errors) <= 1, errors
 
 
+@pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}], ids=str)
+@pytest.mark.parametrize(("outputs", "case"), [(128, "product, few outputs"), (192, "product")])
+def test_products_for_few_tokens_at_each_tile(options, outputs, case):
+    both = checks(**options)
+    assert both.kernels.pack(Linear(torch.ones(outputs, 1024))).tile == TILES[90, case]
+    errors = [
+        both.product(outputs, 1024, tokens=1),
+        both.product(outputs, 1024, tokens=16, biased=True, activation="gelu"),
+        both.product(outputs, 1024, tokens=17, biased=True, activation="silu", gated=True),
+        both.product(outputs, 1024, tokens=32, activation="gelu_tanh", gated=True),
+    ]
+    assert max(errors) <= 1, errors
+
+
+def test_few_tokens_in_fp8_get_what_many_do():
+    """The reference is too far from FP8 to show a scale that is a little wrong."""
+    both = checks(torch.float32, quantization="fp8")
+    weight = both.random(256, 512) * torch.rand(256, 1, generator=torch.Generator().manual_seed(0)) / 16
+    up = both.kernels.pack(Linear(weight, both.random(256), "silu", gated=True))
+    down, norm = both.kernels.pack(Linear(both.random(32, 128))), both.make_norm(512, False)
+    x = both.random(40, 512) ** 3
+    torch.testing.assert_close(both.kernels.linear(x[:20], up), both.kernels.linear(x, up)[:20], atol=1e-4, rtol=1e-4)
+    apart = both.kernels.linear(both.kernels.norm_linear(x, None, norm, up), down)
+    assert torch.equal(both.kernels.mlp(x, None, norm, up, down), apart)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "shape", "options"),
+    [
+        (Interpreter(89, 4), (256, 512), {}),
+        (Interpreter(90, 132), (2048, 512), {}),
+        (None, (250, 512), {}),
+        (None, (256, 576), {}),
+        (None, (256, 512), {"dtype": torch.float32}),
+        (None, (256, 512), {"batch_invariant": True}),
+    ],
+)
+def test_products_unlike_those_timed_are_left_to_the_other_kernels(gpu, shape, options):
+    assert checks(gpu=gpu, **options).kernels.pack(Linear(torch.ones(shape))).tile is None
+
+
+def test_activation_and_rounding_in_one_kernel_take_a_row_wider_than_a_program_usually_has():
+    x = checks().random(3, 2 * 2100)
+    values, scales = activate(GPU_TILES, x, "silu", gated=True, quantize=True)
+    exact = torch.nn.functional.silu(x[:, :2100]) * x[:, 2100:]
+    torch.testing.assert_close(scales, exact.abs().amax(1, keepdim=True) / 448)
+    torch.testing.assert_close(values.float() * scales, exact, atol=1e-4, rtol=2**-4)
+
+
 def test_rows_are_rounded_to_the_nearest_fp8():
     x = torch.randn(9, 500, generator=torch.Generator().manual_seed(0)) ** 5
     x[3] = 0
@@ -162,6 +212,28 @@ def test_batch_invariance_gives_a_token_the_same_bits_in_any_step(monkeypatch):
 @pytest.mark.parametrize("vocabulary", [5, 300, 17001])
 def test_sampling(vocabulary):
     assert checks().sample(vocabulary) == 0
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_a_peaked_row_is_read_again_only_if_three_kept_tokens_share_a_lane(monkeypatch, crowded):
+    both, size, lanes, reads, weights = checks(), 5 * 2048 + 5, 2048, [], sampling._weights
+    logits = both.random(1, size)
+    heavy = torch.arange(5) * (lanes if crowded else lanes + 1) + 7
+    logits[0, heavy] = torch.tensor([12.0, 13.0, 11.9, 12.5, 10.0])
+    monkeypatch.setattr(
+        sampling, "_weights", lambda row, ids, *rest: reads.append(ids.numel) or weights(row, ids, *rest)
+    )
+    ones = torch.ones(6)
+    draw = Draw(
+        temperature=ones,
+        top_k=torch.tensor([4, 4, size, size, 40, 40]).int(),
+        top_p=torch.tensor([1, 1, 0.9, 0.9, 0.9, 0.9]),
+        min_p=ones * 0,
+        uniform=torch.tensor([0.68, 0.999] * 3),
+    )
+    tokens = both.kernels.sample(logits.repeat(6, 1), draw)
+    assert tokens.tolist() == both.reference.sample(logits.repeat(6, 1), draw).tolist() == heavy[2:4].tolist() * 3
+    assert (sum(map(int, reads)) > 6 * (size + lanes + 8192)) == crowded  # one pass, and the chunk that is chosen
 
 
 def test_sampling_keeps_ties_and_survives_bad_rows():
