@@ -99,7 +99,7 @@ class Admission:
                 return "shared_prefix" if lookahead else "token_budget"
             lookahead -= budget < pool.block_size
             hits = pool.match(sequence)
-            if pool.key_wanted(sequence) in computing:
+            if pool.awaits(sequence, computing):
                 selection.causes[sequence] = "shared_prefix"
                 continue
             charge = pool.blocks_for(self._policy.charge(sequence))
@@ -121,7 +121,7 @@ class Admission:
         for call in siblings:
             for sequence in (each for each in call if each not in selection.admitted):
                 hits = pool.match(sequence)
-                if sequence.planned + pool.block_size < len(sequence.request.prompt):
+                if sequence.planned + pool.unshared_tokens < len(sequence.request.prompt):
                     break
                 charge = pool.blocks_for(self._policy.charge(sequence))
                 free -= pool.cost_of_start(sequence, hits, charge, revived)

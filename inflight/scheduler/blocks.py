@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from hashlib import blake2b, sha256
 
 from inflight.scheduler.sequence import NO_BLOCK, SequenceState, Tables
 from inflight.scheduler.settings import Limits
-from inflight.scheduler.step import NewBlocks
+from inflight.scheduler.step import NewBlocks, StateCopy
 
 
 class BlockPool:
@@ -27,9 +27,11 @@ class BlockPool:
         self.step_tokens = limits.max_num_tokens
         self.promised = 0  # charged to running sequences, and not yet taken
         self.repeats = 0  # holds on blocks beyond each one's first
+        self.unshared_tokens = limits.block_size  # the most of a cached prompt that a start computes again
         self._windows = limits.windows
         self._sliding = [group for group, window in enumerate(limits.windows) if window]
         self._whole = [group for group, window in enumerate(limits.windows) if not window]
+        self._resumes_anywhere = limits.windows == (0,)
         self._caching = caching
         self._holders: list[int] = []  # by block; it grows as blocks are first touched
         self._free: list[int] = []
@@ -64,9 +66,8 @@ class BlockPool:
             while len(table) < length and (block := cached.get(self._key(sequence, len(table)))) is not None:
                 table.append(block)
             length = len(table)
-        if self.groups > 1 or self._sliding:
-            while (gap := self._last_gap(sequence, length)) is not None:
-                length = gap
+        if not self._resumes_anywhere:
+            length = self._resumable(sequence, length)
             for group, cached in enumerate(self._cached):
                 first = self._first_needed(group, length)
                 hits[group] = [NO_BLOCK] * first + [cached[key] for key in sequence.keys[first:length]]
@@ -97,10 +98,10 @@ class BlockPool:
         readable = self._readable(sequence)
         return self._key(sequence, readable - 1) in self._cached[0] if readable else sequence.context_end <= tokens
 
-    def key_wanted(self, sequence: SequenceState) -> bytes | None:
-        """Of the block at the sequence's cursor, if a cached copy would serve."""
+    def awaits(self, sequence: SequenceState, computing: Collection[bytes]) -> bool:
+        """Whether the block at a waiting sequence's cursor is among those offered, and would serve it."""
         index = sequence.planned // self.block_size
-        return self._key(sequence, index) if index < self._readable(sequence) else None
+        return index < self._readable(sequence) and self._key(sequence, index) in computing
 
     def key_offered(self, sequence: SequenceState) -> bytes | None:
         """Of the block at the sequence's cursor, if its context fills it."""
@@ -108,8 +109,8 @@ class BlockPool:
         fills = self._caches(sequence) and index < sequence.context_end // self.block_size
         return self._key(sequence, index) if fills else None
 
-    def hold(self, sequence: SequenceState, hits: Tables) -> None:
-        """Give a starting sequence its cached blocks."""
+    def hold(self, sequence: SequenceState, hits: Tables) -> Sequence[int]:
+        """Give a starting sequence its cached blocks. Returns its `Start.state`."""
         sequence.tables, sequence.filled, sequence.shares = hits, len(hits[0]), self._caches(sequence)
         sequence.room = sequence.filled * self.block_size
         sequence.next_fill = sequence.room + self.block_size if not sequence.request.whole else math.inf
@@ -118,6 +119,7 @@ class BlockPool:
                 self._count_repeat(group, self._holders[block] > 0)
                 self._holders[block] += 1
                 self._idle.pop(block, None)
+        return ()
 
     def charge(self, sequence: SequenceState, blocks: int) -> None:
         """Promise it tables of so many blocks."""
@@ -167,8 +169,17 @@ class BlockPool:
         if self._sliding:  # whose promises follow the window, so the count above is not enough
             self.charge(sequence, sequence.charge)
 
-    def share(self, sequence: SequenceState) -> None:
-        """Offer the prefix cache the blocks filled with committed tokens, and give back those behind a window."""
+    def plan_copies(
+        self, sequences: Sequence[SequenceState], positions: list[int], generating: int
+    ) -> dict[int, list[StateCopy]]:
+        """`Step.copies`, once the step has all its other blocks and its planned cursors have moved."""
+        return {}
+
+    def share(self, sequence: SequenceState, drafts: int = 0) -> None:
+        """Offer the prefix cache the blocks filled with committed tokens, and give back those behind a window.
+
+        The last `drafts` of those tokens were accepted just now.
+        """
         while sequence.computed >= sequence.next_fill:
             index = sequence.filled
             for group in range(self.groups) if sequence.shares else ():
@@ -215,6 +226,12 @@ class BlockPool:
         """Its window, the blocks at either end, and the chunks of the step in flight and of the next."""
         chunks = min(2 * self.step_tokens, max(0, sequence.context_end - sequence.computed))
         return self.blocks_for(self._windows[group] - 1) + 2 + self.blocks_for(chunks)
+
+    def _resumable(self, sequence: SequenceState, length: int) -> int:
+        """The most blocks, up to `length`, after which every group can resume."""
+        while (gap := self._last_gap(sequence, length)) is not None:
+            length = gap
+        return length
 
     def _last_gap(self, sequence: SequenceState, length: int) -> int | None:
         """A block that some window lacks in the cache, to resume after `length` blocks."""

@@ -170,6 +170,7 @@ class Planner:
             starts=starts,
             new_blocks=new_blocks,
             drafts=drafts,
+            copies=self._pool.plan_copies(sequences, positions, generating),
             shared_reads=self._pool.repeats
             * self._pool.block_size
             * generating

@@ -84,7 +84,7 @@ class Roster:
         self.queue.remove(sequence)
         sequence.seat = heapq.heappop(self._seats) if self._seats else len(self.running) + len(self.leaving)
         self.running.append(sequence)
-        self._pool.hold(sequence, hits)
+        state = self._pool.hold(sequence, hits)
         self._pool.charge(sequence, charge)
         self._log.start(sequence, self._pool.author(hits[0][-1]) if hits[0] else None)
         prompt_tokens = len(sequence.request.prompt)
@@ -92,7 +92,7 @@ class Roster:
             sequence.cached_tokens = sequence.computed
             self.totals.prompt_tokens += prompt_tokens
             self.totals.cached_tokens += sequence.computed
-        return Start(sequence.seat, sequence.request, sequence.tokens[prompt_tokens:].tolist())
+        return Start(sequence.seat, sequence.request, sequence.tokens[prompt_tokens:].tolist(), state)
 
     def pause(self, sequence: SequenceState, now: float, yielded: bool = False) -> None:
         """Only if no step in flight writes its blocks. The caller enqueues it."""

@@ -16,6 +16,7 @@ from inflight.scheduler.roster import Roster
 from inflight.scheduler.sequence import SequenceState
 from inflight.scheduler.settings import CHANGEABLE, Limits, SchedulingSettings, check_fits
 from inflight.scheduler.speculation import DraftPlanner
+from inflight.scheduler.states import StatePool
 from inflight.scheduler.stats import Stats
 from inflight.scheduler.step import Step, StepResult
 from inflight.scheduler.step_log import StepLog
@@ -42,7 +43,7 @@ class Scheduler:
         self._first_policy = settings.policy
         self._policy = PolicyGuard(load_policy(settings.policy), lambda error: self._log.policy_error(error))
         self._policy.show(state_of(settings, limits, now, 0, Work()))
-        self._pool = BlockPool(limits, settings.prefix_cache)
+        self._pool = (StatePool if limits.state_tokens else BlockPool)(limits, settings.prefix_cache)
         self._log: StepLog = StepLog(settings.step_log, self.describe() | dict(about or {}), now)
         self._roster = Roster(self._policy, self._pool, self._log, now)
         self._drafts = DraftPlanner() if settings.speculate else None
@@ -236,6 +237,7 @@ class Scheduler:
         stop = next((count for count, token in enumerate(tokens, 1) if token in sequence.stops), None)
         update = Update(sequence.id, tokens[:stop], result.logprobs.get(entry, ())[:stop])
         sequence.tokens.extend(update.tokens)
+        accepted = 0
         if self._drafts and entry in result.drafts:
             drafted, accepted = result.drafts[entry], len(update.tokens) - 1
             sequence.planned += accepted
@@ -243,7 +245,7 @@ class Scheduler:
             self._drafts.verified(sequence, drafted, accepted)
             self._roster.totals.draft_tokens += drafted
             self._roster.totals.accepted_draft_tokens += accepted
-        self._pool.share(sequence)
+        self._pool.share(sequence, accepted)
         if sequence.first_token is None:
             sequence.first_token = now
             update.cached_tokens, update.vector = sequence.cached_tokens, result.vectors.get(entry, ())

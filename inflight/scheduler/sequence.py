@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from inflight.scheduler.request import Logprob, Request, WaitCause
+from inflight.scheduler.step import StateCopy
 
 # "queue" waits for whatever holds up the queue as a whole.
 Activity = WaitCause | Literal["context", "generation", "queue"]
@@ -46,6 +47,12 @@ class SequenceState:
     filled: int = 0  # its full blocks that the pool has seen
     next_fill: float = 0  # the value of `computed` at which there is one more
     cached_tokens: int = 0  # of the prompt, at its first start
+
+    # For a recurrent model:
+    shared_blocks: int = 0  # the prefix hit that it would have had, with a copy of the state at every block
+    copies: list[StateCopy] = field(default_factory=list)  # planned, and not yet known to be written
+    next_copy: int = 0  # generation plans none before this position
+    answer_copy: int = 0  # the position of its latest copy past the prompt
 
     activity: Activity = "queue"
     since: float = 0.0

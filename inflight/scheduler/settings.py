@@ -1,7 +1,7 @@
 """The scheduler's settings, and the limits that they come to on a device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -33,17 +33,18 @@ class Limits:
     kv_cache_tokens: int  # that it holds if every layer keeps all of them
     # The cache groups, each of which has a block table: the tokens that its layers attend to, or 0 for all.
     windows: tuple[int, ...] = (0,)
+    state_tokens: int = 0  # a copy of a recurrent model's state takes the blocks of so many tokens of one group
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """From JSON that has them among other values. Raises a KeyError, TypeError or ValueError for a wrong one."""
-        sizes = {each.name: values[each.name] for each in fields(cls) if each.type is int}
-        windows = tuple(values.get("windows", cls.windows))
-        if not windows or any(type(each) is not int or each < 0 for each in windows):
-            raise ValueError("windows must be a list of whole numbers")
+        sizes = {each.name: values[each.name] for each in fields(cls) if each.default is MISSING}
+        windows, state_tokens = tuple(values.get("windows", cls.windows)), values.get("state_tokens", 0)
+        if not windows or any(type(each) is not int or each < 0 for each in (*windows, state_tokens)):
+            raise ValueError("windows must be a list of whole numbers, and state_tokens one")
         if any(type(each) is not int or each < 1 for each in sizes.values()):
             raise ValueError("a limit must be a whole number, 1 or more")
-        return cls(**sizes, windows=windows)
+        return cls(**sizes, windows=windows, state_tokens=state_tokens)
 
     @property
     def blocks(self) -> int:

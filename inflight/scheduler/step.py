@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from inflight.scheduler.request import Logprob, Request
 from inflight.scheduler.step_time import Work
@@ -9,6 +10,12 @@ from inflight.scheduler.step_time import Work
 # Changes to block tables: which table (seat * cache groups + group), the first index, and the blocks from there on.
 # An entry behind a group's window is never updated, and may name a block that now belongs to another sequence.
 NewBlocks = list[tuple[int, int, Sequence[int]]]
+COPIES_A_STEP = 2  # of one sequence's state
+
+
+class StateCopy(NamedTuple):
+    position: int  # it holds the state after so many tokens
+    blocks: Sequence[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +25,8 @@ class Start:
     seat: int  # below max_batch_size; the index of the sequence's state in the runner
     request: Request
     output: Sequence[int]  # generated before a pause; recomputed as context after the prompt
+    # For a recurrent model's prefix hit: the blocks of the state to begin with. This step may write over them.
+    state: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,6 +51,8 @@ class Step:
     starts: Sequence[Start] = ()
     new_blocks: NewBlocks = field(default_factory=list)
     drafts: Mapping[int, int] = field(default_factory=dict)  # by entry, ascending: how many of its tokens are drafts
+    # By seat, in order of position. Each is written by the first step that has all its tokens, and none as a draft.
+    copies: Mapping[int, Sequence[StateCopy]] = field(default_factory=dict)
     shared_reads: int = 0  # for cost models: see `Work`
 
     def with_drafts(self, drafts: Mapping[int, int]) -> "Step":

@@ -38,7 +38,9 @@ def test_every_value_of_the_config_and_the_profile_is_read(inflight):
     config, profile = read("config.yaml"), read("profile.json")
     del config["version"], profile["version"]
     assert config.items() <= vars(ServerSettings.of({"config": "config.yaml"})).items()
-    assert asdict(load_profile("profile.json")) == profile | {"limits": profile["limits"] | {"windows": (0,)}}
+    assert asdict(load_profile("profile.json")) == profile | {
+        "limits": profile["limits"] | {"windows": (0,), "state_tokens": 0}
+    }
 
 
 def test_results_are_still_written_with_every_key_and_column(inflight):

@@ -88,6 +88,7 @@ class ToyRunner:
         self.depth, self.clock = depth, clock
         self.steps, self.faults = [], []
         self.rejected = {}  # by seat: the drafts planned for the step in flight that came to nothing
+        self.states, self.copies = {}, {}  # by seat: the tokens that its state sums up, and the copies to write
         self.cells, self.seats, self.writing, self.results = {}, {}, {}, {}
 
     def launch(self, step):
@@ -97,6 +98,8 @@ class ToyRunner:
             self.check(0 <= start.seat < self.limits.max_batch_size, "a seat out of range")
             known = [*start.request.prompt, *start.output]
             self.seats[start.seat] = {"request": start.request, "known": known, "tables": [{} for _ in windows]}
+            self.copies[start.seat] = []
+        self.copies |= {seat: list(copies) for seat, copies in step.copies.items()}
         for index, first, blocks in step.new_blocks:
             seat, group = divmod(index, len(windows))
             table = self.seats[seat]["tables"][group]
@@ -114,6 +117,11 @@ class ToyRunner:
     def sample(self, step, masks):
         """The forward pass runs here, since only now is the last token of each sequence certain."""
         result, size = self.results[step.number], self.limits.block_size
+        for start in step.starts:
+            pieces = [self.cells[block, offset] for block in start.state for offset in range(size)]
+            self.states[start.seat] = pieces[0][1] if pieces else []
+            whole = [(at // size, self.states[start.seat]) for at in range(-(-self.limits.state_tokens // size) * size)]
+            self.check(pieces in ([], whole), "a torn copy of a state")
         for entry, (seat, position, count) in enumerate(zip(step.seats, step.positions, step.counts, strict=True)):
             request, known, tables = self.seats[seat].values()
             if request.whole:
@@ -127,6 +135,8 @@ class ToyRunner:
                 result.drafts[entry] = len(drafts)
             self.check(count == len(fed := (known + drafts)[position : position + count]), "unknown tokens")
             seen = (known + drafts)[: position + count]
+            if self.limits.state_tokens:
+                self.recur(step, seat, seen[: len(seen) - len(drafts)], position, entry < step.generating)
             for group, (table, window) in enumerate(zip(tables, self.limits.windows, strict=True)):
                 for at, token in enumerate(fed, position):
                     self.cells[table[at // size], at % size] = group, seen[:at], token
@@ -149,10 +159,20 @@ class ToyRunner:
                 if request.params.logprobs is not None:
                     result.logprobs[entry] = [Logprob(-token, ()) for token in tokens]
 
+    def recur(self, step, seat, sure, position, generating):
+        """A state takes in drafts a step later, once they are accepted."""
+        state, self.states[seat] = self.states[seat], sure
+        self.check(state == sure[: len(state) if generating else position], "a wrong state")
+        for copy in (each for each in self.copies[seat] if len(state) < each.position <= len(sure)):
+            for index, block in enumerate(copy.blocks):
+                self.check(self.writing[step.number].setdefault(block, copy) is copy, "two writers")
+                self.cells |= {(block, at): (index, sure[: copy.position]) for at in range(self.limits.block_size)}
+
     def collect(self, step):
         written, self.rejected = self.writing.pop(step.number), {}
         for later in self.steps[step.number :]:
             handed = {block for _, _, blocks in later.new_blocks for block in blocks}
+            handed |= {block for copies in later.copies.values() for copy in copies for block in copy.blocks}
             self.check(not handed & written.keys(), "a block was handed out while a step in flight wrote it")
         self.clock.wait_until(self.clock.now() + 0.01 + 0.001 * sum(step.counts))
         return self.results.pop(step.number)
@@ -163,11 +183,10 @@ class ToyRunner:
             self.faults.append(fault)
 
 
-def toy_loop(depth=1, grammars=None, windows=(0,), **settings):
+def toy_loop(depth=1, grammars=None, windows=(0,), state_tokens=0, **settings):
     settings, clock = SchedulingSettings(**USUAL | settings), VirtualClock()
-    return Loop(
-        settings, ToyRunner(settings.limits(replace(AMPLE, windows=windows)), depth, clock), grammars, now=clock.now
-    )
+    limits = settings.limits(replace(AMPLE, windows=windows, state_tokens=state_tokens))
+    return Loop(settings, ToyRunner(limits, depth, clock), grammars, now=clock.now)
 
 
 def drain(loop):

@@ -133,6 +133,7 @@ def play(rng, policy):
         rng.choice([1, 2]),
         FitfulGrammars(rng) if rng.random() < 0.5 else None,
         rng.choice([(0,), (0,), (3,), (1, 0), (5, 2, 0, 0)]),
+        rng.choice([0, 0, 0, 1, 7]),
         policy=policy,
         prefix_cache=rng.random() < 0.7,
         block_size=rng.choice([1, 2, 4]),
@@ -182,6 +183,11 @@ def check_request(request, updates, latency):
         assert updates[0].prompt_logprobs == [prompt_logprob(request.prompt[:n]) for n in range(1, len(request.prompt))]
 
 
+def idle_blocks(pool):
+    copies = {blocks[0]: blocks for blocks in getattr(pool, "_copies", {}).values()}
+    return [block for first in pool._idle for block in copies.get(first, [first])]
+
+
 @pytest.mark.parametrize("name", [*BUILT_IN, "hostile", "stubborn"])
 def test_budgets_hold_answers_are_right_and_every_block_comes_back(name, caplog):
     pauses = hits = accepted = 0
@@ -193,6 +199,7 @@ def test_budgets_hold_answers_are_right_and_every_block_comes_back(name, caplog)
             check_request(request, [update for update in updates if update.id == id], latency[id])
         stats = loop.stats()
         pool = loop._scheduler._pool
+        assert sorted([*pool._free, *idle_blocks(pool)]) == list(range(len(pool._holders)))
         assert (stats.running, stats.waiting, stats.blocks_used, pool.promised, pool.repeats) == (0, 0, 0, 0, 0)
         pauses, hits, accepted = (
             pauses + stats.pauses,
