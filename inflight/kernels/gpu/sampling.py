@@ -18,7 +18,7 @@ ONE = tl.constexpr(0x3F800000)  # the bits of 1.0, the largest weight
 PIVOTS = tl.constexpr(8)
 
 
-class Row(NamedTuple):
+class SampledRow(NamedTuple):
     logits: tl.tensor
     largest: tl.tensor
     cold: tl.tensor  # 1 / temperature
@@ -33,14 +33,14 @@ class Candidates(NamedTuple):
 
 
 @triton.jit
-def _weights(row: Row, ids: tl.tensor, least: tl.tensor, size: tl.tensor) -> tl.tensor:
+def _weights(row: SampledRow, ids: tl.tensor, least: tl.tensor, size: tl.tensor) -> tl.tensor:
     """0 for the tokens that weigh less than `least`, for NaN, and past the vocabulary."""
     weights = tl.exp((tl.load(row.logits + ids, ids < size, -float("inf")) - row.largest) * row.cold)
     return tl.where(weights >= least, weights, 0.0)
 
 
 @triton.jit
-def _candidates(row: Row, size: tl.tensor, LANES: tl.constexpr) -> tuple[Candidates, tl.tensor]:
+def _candidates(row: SampledRow, size: tl.tensor, LANES: tl.constexpr) -> tuple[Candidates, tl.tensor]:
     """The candidates, and the weight of the whole row."""
     zeros = tl.zeros((LANES,), tl.float32)
     first, second, third, total = zeros, zeros, zeros, zeros
@@ -58,7 +58,12 @@ def _candidates(row: Row, size: tl.tensor, LANES: tl.constexpr) -> tuple[Candida
 
 @triton.jit
 def _chunk_sums(
-    row: Row, candidates: Candidates, least: tl.tensor, size: tl.tensor, CHUNK: tl.constexpr, CHUNKS: tl.constexpr
+    row: SampledRow,
+    candidates: Candidates,
+    least: tl.tensor,
+    size: tl.tensor,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ) -> tl.tensor:
     """Each chunk's weight, of the tokens that reach `least`. `candidates` may be None."""
     sums = tl.zeros((CHUNKS,), tl.float32)
@@ -75,7 +80,7 @@ def _chunk_sums(
 
 @triton.jit
 def _search(
-    row: Row,
+    row: SampledRow,
     candidates: Candidates,  # or None, to search the whole row
     least: tl.tensor,
     most: tl.tensor,
@@ -113,7 +118,7 @@ def _search(
 
 @triton.jit
 def _least_weight(
-    row: Row,
+    row: SampledRow,
     candidates: Candidates,
     least: tl.tensor,
     wanted: tl.tensor,
@@ -128,7 +133,12 @@ def _least_weight(
 
 @triton.jit
 def _kept_sums(
-    row: Row, candidates: Candidates, least: tl.tensor, size: tl.tensor, CHUNK: tl.constexpr, CHUNKS: tl.constexpr
+    row: SampledRow,
+    candidates: Candidates,
+    least: tl.tensor,
+    size: tl.tensor,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ) -> tl.tensor:
     if least > candidates.third:
         sums = _chunk_sums(row, candidates, least, size, CHUNK, CHUNKS)
@@ -171,7 +181,7 @@ def sample_kernel(
     token = tl.min(tl.where(best == largest, best_start + tl.arange(0, CHUNK), size - 1))
     temperature = tl.load(temperatures + index)
     if temperature > 0:
-        row, least = Row(logits, largest, 1 / temperature), tl.load(min_ps + index)
+        row, least = SampledRow(logits, largest, 1 / temperature), tl.load(min_ps + index)
         top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
         if (top_k < size) | (top_p < 1):
             candidates, total = _candidates(row, size, LANES)

@@ -107,8 +107,8 @@ def test_what_the_hub_lacks_is_named(hub, tmp_path):
 
 
 def test_a_refused_config_costs_no_download_of_weights(hub, tmp_path):
-    (tmp_path / "main/config.json").write_text('{"model_type": "mixtral"}')
-    assert_refused("acme/open", "mixtral")
+    (tmp_path / "main/config.json").write_text('{"model_type": "no_such_family"}')
+    assert_refused("acme/open", "no_such_family")
     assert hub.paths and not any("safetensors" in path for path in hub.paths)
 
 
