@@ -82,7 +82,7 @@ class TimedRunner:
         self.runner, self.limits, self.ceiling, self.depth = runner, runner.limits, runner.ceiling, runner.depth
         self._events: list[Any] = []
 
-    def _timed(self, step: Step, work: Callable[[], None]) -> None:
+    def _timed(self, step: Step, work: Callable[[], object]) -> None:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         events[0].record()
         work()

@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 
 from inflight.engine.cost.model import CostSettings
 from inflight.errors import InflightError
+from inflight.scheduler.settings import SIMULATED, SchedulingSettings
 from inflight.settings import Settings, base_type, flag
 
 Command = Callable[..., None]
@@ -77,6 +78,8 @@ def with_settings(
             if runs_engine and isinstance(settings, CostSettings) and settings.cost_profile():
                 reason = "has no effect on a cost model (--step-time or --profile), which runs no weights"
                 refuse_unused(context, dict.fromkeys(OF_A_REAL_MODEL, reason), settings, shared=True)
+            if isinstance(settings, SchedulingSettings) and not settings.speculate:
+                refuse_unused(context, dict.fromkeys(SIMULATED, "has no effect without --speculate"), settings)
             command(settings=settings, **values, **{"context": context} if "context" in parameters else {})
 
         parameters = inspect.signature(command).parameters

@@ -16,7 +16,7 @@ from inflight.records import check_writable
 if TYPE_CHECKING:
     from inflight.bench.simulation.tuning import Tuner
 
-NOT_FOR_SERVING = ("step_log", "step_time", "profile")
+NOT_FOR_SERVING = ("step_log", "step_time", "profile", "acceptance_rate", "draft_time")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
-from inflight.engine.runners.interface import Runner
+from inflight.engine.runners.interface import ReadDrafts, Runner
 from inflight.engine.sampling.masks import Masks
 from inflight.errors import InflightError
 from inflight.scheduler.request import FinishReason, Request, Update
@@ -28,7 +28,7 @@ class Grammars(Protocol):
         """What has happened since the last call. It does not wait."""
         return ()
 
-    def masks(self, step: Step) -> Masks:
+    def masks(self, step: Step, drafts: ReadDrafts | None) -> Masks:
         """Asked once all earlier steps are committed. The step may name sequences that have ended since its plan."""
 
     def advance(self, updates: Sequence[Update]) -> None:
@@ -99,12 +99,11 @@ class Loop:
         previous, self._in_flight = self._in_flight, None
         self._held = not step and not previous
         try:
-            if step:
-                self.runner.launch(step)
+            drafts = self.runner.launch(step) if step else None
             if previous:
                 self._commit(previous, updates)
             if step:
-                self.runner.sample(step, self._grammars.masks(step) if self._grammars else {})
+                self.runner.sample(step, self._grammars.masks(step, drafts) if self._grammars else {})
                 updates += self._follow_grammars()
                 if self.runner.depth > 1:
                     self._in_flight = step

@@ -32,6 +32,16 @@ def build_decoder(config: ModelConfig, kernels: AnyKernels, weights: Weights, ra
         return Decoder.load(config, loader)
 
 
+@contextmanager
+def loader_beside(model: Decoder, config: ModelConfig) -> Iterator[tuple[ModelConfig, Loader]]:
+    """For a drafter, which runs on the model's kernels and is split among its ranks."""
+    config = config.shard(model.ranks.rank, model.ranks.size)
+    assert config.checkpoint
+    config, weights = _open_weights(ModelSettings(model=config.checkpoint.name), config, model.kernels)
+    with _loader(config, model.kernels, weights) as loader:
+        yield config, replace(loader, ranks=model.ranks)
+
+
 def load_encoder(settings: ModelSettings, config: ModelConfig) -> Encoder:
     kernels = kernels_for(settings, config)
     config, weights = _open_weights(settings, config, kernels)

@@ -148,7 +148,7 @@ class Planner:
         """Move the planned cursors. `positions` are of the sequences in generation, which come first."""
         generating = len(positions)
         counts = [1] * generating + list(selection.shares.values())
-        drafts = self._draft(sequences[:generating], counts, new_blocks)
+        drafts = self._draft(sequences[:generating], positions, selection, counts, new_blocks)
         positions += [each.planned for each in selection.shares]
         for sequence in sequences[:generating]:
             sequence.planned += 1
@@ -177,16 +177,25 @@ class Planner:
             // (len(self._roster.running) * self._pool.groups),
         )
 
-    def _draft(self, generating: list[SequenceState], counts: list[int], new_blocks: NewBlocks) -> dict[int, int]:
+    def _draft(
+        self,
+        generating: list[SequenceState],
+        positions: list[int],
+        selection: Selection,
+        counts: list[int],
+        new_blocks: NewBlocks,
+    ) -> dict[int, int]:
         """Drafts take only tokens and blocks that nothing else wants."""
         if not self._drafts or not generating:
             return {}
         pool, drafts = self._pool, {}
-        share = self._drafts.allowance(sum(counts), self._limits.max_num_tokens) // len(generating)
-        for entry, sequence in enumerate(generating if share > 0 else ()):
+        chunks = ((each.planned, count) for each, count in selection.shares.items())
+        work = Work.of(len(generating), sum(positions), chunks)
+        for entry, wanted in self._drafts.choose(generating, work, self._limits.max_num_tokens - sum(counts)).items():
+            sequence = generating[entry]
             # The token after the drafts gets its room now, since the next step may be planned before they roll back.
             end = min(pool.spare_room(sequence) - 1, sequence.last)
-            if (count := min(share, self._drafts.wanted(sequence), end - sequence.planned - 1)) > 0:
+            if (count := min(wanted, end - sequence.planned - 1)) > 0:
                 drafts[entry] = count
                 counts[entry] += count
                 sequence.planned += count

@@ -117,6 +117,8 @@ class Scheduler:
         step = step.with_drafts(result.drafts)
         work = step.work()
         self._policy.observe(StepReport(now - start, work, flight.sequences, tuple(step.counts)))
+        if self._drafts:
+            self._drafts.observe(work, max(step.drafts.values(), default=0), now - start)
         self._count(step, now - start)
         self._log.step(step, start, now - start, flight.paused, gauges)
         return updates

@@ -61,9 +61,9 @@ class SequenceState:
     first_token: float | None = None
     prompt_logprobs: list[Logprob] = field(default_factory=list)
 
-    draft_length: int = 2
-    draft_misses: int = 0
-    draft_at: int = 0  # no drafts before this position
+    # The chance of a draft once those before it are accepted, and the trials that this rests on.
+    draft_record: tuple[float, float] | None = None
+    drafted_at: int = 0  # the position of the last of them
 
     @classmethod
     def of(cls, request: Request, serial: int, arrival: float) -> "SequenceState":

@@ -22,6 +22,7 @@ CHANGEABLE = (
     "target_ttft_ms",
     "target_tpot_ms",
 )
+SIMULATED = ("acceptance_rate", "draft_time")  # what stands for a drafter where no model runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,8 +77,17 @@ class SchedulingSettings(Settings):
     max_queue_delay_ms: float = setting(0.0, "How long a request may wait for its group to fill.", minimum=0)
     target_ttft_ms: float | None = setting(None, "Target for the time to the first token.", minimum=0)
     target_tpot_ms: float | None = setting(None, "Target for the time per later token.", minimum=0)
-    speculate: Literal["ngram"] | None = setting(None, "Guess tokens from earlier text, and verify them in one step.")
+    speculate: str | None = setting(None, "Guess tokens, and verify them in one step: ngram, or a smaller model.")
+    acceptance_rate: float = setting(
+        0.0, "For a cost model: how often a draft is right, if those before it are.", minimum=0
+    )
+    draft_time: float = setting(0.0, "For a cost model: seconds for each pass of the drafter.", minimum=0)
     step_log: Path | None = setting(None, "Write each step to this JSON Lines file.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.acceptance_rate > 1:
+            raise InflightError(f"--acceptance-rate must be from 0 to 1, not {self.acceptance_rate:g}.")
 
     def limits(self, defaults: Limits) -> Limits:
         """What the user set, with the device's `defaults` adapted to it. Their `max_seq_len` is the model's window."""

@@ -34,24 +34,26 @@ class StepTimer:
 
     def __init__(self) -> None:
         size = len(self._terms(Work()))
-        # Steps with and without contexts are forgotten apart, or a quiet spell would erase what contexts cost.
-        self._moments = {mixed: [[0.0] * (size + 1) for _ in range(size)] for mixed in (False, True)}
+        # Plain steps, those with drafts and those with contexts are forgotten apart, or a quiet spell would erase what
+        # contexts cost.
+        self._moments = [[[0.0] * (size + 1) for _ in range(size)] for _ in range(3)]
         self._rates = [0.0] * size
         self._stale = False
 
-    def observe(self, work: Work, seconds: float) -> None:
-        if seconds <= 0:
+    def observe(self, work: Work, seconds: float, passes: int = 0) -> None:
+        """`passes` are a drafter's. Without them a step of drafts is left out, or contexts would seem as cheap."""
+        if seconds <= 0 or (work.context_tokens and not work.contexts and not passes):
             return
-        scaled = [term / seconds for term in self._terms(work)] + [1.0]
-        for row, term in zip(self._moments[work.contexts > 0], scaled, strict=False):
+        scaled = [term / seconds for term in self._terms(work, passes)] + [1.0]
+        for row, term in zip(self._moments[2 if work.contexts else passes > 0], scaled, strict=False):
             row[:] = [self.MEMORY * old + term * other for old, other in zip(row, scaled, strict=True)]
         self._stale = True
 
-    def seconds(self, work: Work) -> float:
+    def seconds(self, work: Work, passes: int = 0) -> float:
         """0 until a step has been seen."""
         if self._stale:
             self._fit()
-        return float(sum(map(mul, self._rates, self._terms(work))))
+        return float(sum(map(mul, self._rates, self._terms(work, passes))))
 
     def tokens_within(self, seconds: float, contexts: Iterable[tuple[int, int]]) -> int:
         """How many tokens add at most `seconds` to a step, taken in turn from contexts of (position, tokens left)."""
@@ -72,12 +74,12 @@ class StepTimer:
         return total
 
     @staticmethod
-    def _terms(work: Work) -> tuple[int, ...]:
-        return 1, work.generating, work.generation_reads, work.context_tokens, work.context_pairs
+    def _terms(work: Work, passes: int = 0) -> tuple[int, ...]:
+        return 1, work.generating, work.generation_reads, passes, work.context_tokens, work.context_pairs
 
     def _fit(self) -> None:
         """Coordinate descent, from the last answer."""
-        rows = [[a + b for a, b in zip(*pair, strict=True)] for pair in zip(*self._moments.values(), strict=True)]
+        rows = [[a + b + c for a, b, c in zip(*kinds, strict=True)] for kinds in zip(*self._moments, strict=True)]
         rates = self._rates
         for _ in range(self.SWEEPS):
             for index, row in enumerate(rows):

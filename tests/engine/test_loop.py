@@ -59,7 +59,7 @@ def test_a_request_ended_with_a_step_in_flight_keeps_its_blocks_until_that_is_do
 
 def test_at_depth_two_masks_are_asked_for_after_the_step_before_is_heard():
     class Listener(Grammars):
-        def masks(self, step):
+        def masks(self, step, drafts):
             heard.append(f"mask {step.number}")
             return {}
 

@@ -69,7 +69,7 @@ class FitfulGrammars(Grammars):
         if self.rng.random() < 0.2:
             self.hold(request.id, "held")
 
-    def masks(self, step):
+    def masks(self, step, drafts):
         for entry in step.sampled:
             if self.rng.random() < 0.1:
                 self.hold(step.ids[entry], self.rng.choice(["held", "late"]))

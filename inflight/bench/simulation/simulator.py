@@ -78,7 +78,10 @@ class _Simulator:
     ) -> None:
         self._clock = VirtualClock()
         lengths = {row.id: row.output_tokens for row in rows if row.output_tokens < (row.max_tokens or 0)}
-        runner = CostRunner(profile.costs, settings.limits(profile.limits), self._clock, [OUTPUT_PIECE], lengths)
+        drafter = settings.acceptance_rate, settings.draft_time
+        runner = CostRunner(
+            profile.costs, settings.limits(profile.limits), self._clock, [OUTPUT_PIECE], lengths, *drafter
+        )
         about = {"profile": profile.name, "profile_source": profile.source}
         self._loop = Loop(settings, runner, now=self._clock.now, about=about)
         self._transit = profile.costs.request
@@ -100,6 +103,7 @@ class _Simulator:
                 updates, now = loop.step(), clock.now()
                 for update in updates:
                     outcomes[update.id].token_times.append(now)
+                    outcomes[update.id].output_tokens += len(update.tokens)
                     if update.finish_reason:
                         self._finish(update, now)
             check_policy(loop.reconfigure({}))
@@ -157,7 +161,6 @@ class _Simulator:
         outcome = self._outcomes[update.id]
         outcome.finish, outcome.cached_tokens = now, update.cached_tokens
         outcome.failure = str(update.error) if update.error else None
-        outcome.output_tokens = len(outcome.token_times) if update.tokens else 0
         if timings := update.timings:
             outcome.waited_for = {str(cause): ms for cause, ms in timings.waited_for.items()}
             outcome.context_ms, outcome.generation_ms = timings.context_ms, timings.generation_ms

@@ -1,6 +1,7 @@
 """A runner with no model: it yields filler tokens at the pace of a cost model."""
 
 import math
+import random
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -53,6 +54,8 @@ class CostRunner:
         clock: Clock,
         filler: Sequence[int],
         lengths: Mapping[str, int] | None = None,
+        acceptance_rate: float = 0.0,
+        draft_time: float = 0.0,
     ) -> None:
         self.limits = limits
         self.ceiling = replace(
@@ -67,12 +70,15 @@ class CostRunner:
         self._requests: dict[int, Request] = {}  # by seat
         self._stops: dict[int, int] = {}  # by seat, the position of the stop token
         self._extra_output_seats: set[int] = set()  # those that want logprobs or a vector
+        self._acceptance_rate, self._draft_time = acceptance_rate, draft_time
+        self._chance = random.Random(0).random
         self._busy_until = 0.0
         self._done_at: dict[int, float] = {}  # by step
         self._results: dict[int, StepResult] = {}
 
     def launch(self, step: Step) -> None:
-        self._busy_until = max(self._busy_until, self._clock.now()) + self._costs.seconds(step.work())
+        seconds = self._costs.seconds(step.work()) + self._draft_time * max(step.drafts.values(), default=0)
+        self._busy_until = max(self._busy_until, self._clock.now()) + seconds
         self._done_at[step.number] = self._busy_until
         for start in step.starts:
             request = self._requests[start.seat] = start.request
@@ -90,12 +96,11 @@ class CostRunner:
             for entry in step.sampled
         ]
         for index, entry in enumerate(step.sampled):
-            if not tokens[index] or entry in step.drafts:
+            if entry in masks and tokens[index]:  # no draft is accepted under a grammar, which draws at random
+                position = positions[entry] + counts[entry] - step.drafts.get(entry, 0)
+                tokens[index] = self._allowed(masks[entry][0], self._requests[seats[entry]], position)
+            elif not tokens[index] or entry in step.drafts:
                 tokens[index] = self._verify(step, entry)
-            elif entry in masks:
-                tokens[index] = self._allowed(
-                    masks[entry], self._requests[seats[entry]], positions[entry] + counts[entry]
-                )
         self._results[step.number] = self._result(step, tokens)
 
     def collect(self, step: Step) -> StepResult:
@@ -103,12 +108,14 @@ class CostRunner:
         return self._results.pop(step.number)
 
     def _verify(self, step: Step, entry: int) -> list[int]:
-        """Every draft is rejected, since filler tokens cannot show how often a real one would be right."""
-        seat = step.seats[entry]
-        position = step.positions[entry] + step.counts[entry] - step.drafts.get(entry, 0)
-        if position == self._stops[seat]:
-            return [min(self._requests[seat].stop_token_ids)]
-        return [*self._filler[position % len(self._filler)]]
+        seat, end, tokens = step.seats[entry], step.positions[entry] + step.counts[entry], list[int]()
+        for position in range(end - step.drafts.get(entry, 0), end + 1):
+            if position == self._stops[seat]:
+                return [*tokens, min(self._requests[seat].stop_token_ids)]
+            tokens += self._filler[position % len(self._filler)]
+            if position < end and self._chance() >= self._acceptance_rate:
+                break
+        return tokens
 
     @staticmethod
     def _allowed(mask: NDArray[np.int32], request: Request, position: int) -> list[int]:

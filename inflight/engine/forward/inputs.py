@@ -27,6 +27,11 @@ class Entries(NamedTuple):
         seats, positions, counts = (
             np.fromiter(each, np.int32, len(each)) for each in (step.seats, step.positions, step.counts)
         )
+        return cls.spanning(seats, positions, counts)
+
+    @classmethod
+    def spanning(cls, seats: Array, positions: Array, counts: Array | int) -> "Entries":
+        counts = np.full(len(seats), counts, np.int32) if isinstance(counts, int) else counts
         starts = np.zeros(len(counts) + 1, np.int32)
         counts.cumsum(out=starts[1:])
         return cls(seats, positions, counts, starts)
@@ -79,7 +84,7 @@ class Inputs:
         self._block_size = limits.block_size
         self._known: dict[int, Array] = {}
         shape = len(limits.windows), limits.max_batch_size, -(-limits.max_seq_len // limits.block_size)
-        self._tables = np.zeros(shape, np.int32)
+        self.tables = np.zeros(shape, np.int32)
         self._device_tables = torch.zeros(shape, dtype=torch.int32, device=device)
         self._group_tables = self._device_tables.unbind()
 
@@ -87,14 +92,14 @@ class Inputs:
         """Take in a step's changes. Returns those that `write_tables` must make on the device."""
         for start in step.starts:
             self._known[start.seat] = np.array([*start.request.prompt, *start.output], np.int32)
-        groups, seats, width = self._tables.shape
+        groups, seats, width = self.tables.shape
         changed: list[int] = []
         blocks: list[int] = []
         for table, first, added in step.new_blocks:
             place = (table % groups * seats + table // groups) * width + first
             changed += range(place, place + len(added))
             blocks += added
-        places, flat = np.array(changed, np.int64), self._tables.ravel()
+        places, flat = np.array(changed, np.int64), self.tables.ravel()
         flat[places] = blocks
         return TableChanges(places, flat[places])
 
@@ -112,13 +117,19 @@ class Inputs:
     def with_tables(self, batch: BatchInputs[Tensor]) -> Batch:
         return Batch(**batch._asdict(), block_tables=self._group_tables)
 
-    def batch(self, step: Step, entries: Entries, output_rows: Array) -> BatchInputs[Array]:
+    def layout(self, entries: Entries, output_rows: Array) -> BatchInputs[Array]:
+        """A batch whose token ids are all 0."""
         seats, first, counts, starts = entries
         positions = np.arange(starts[-1], dtype=np.int32) + (first - starts[:-1]).repeat(counts)
         owners, (block, offset) = seats.repeat(counts), np.divmod(positions, self._block_size)
-        slots = [tables[owners, block] * self._block_size + offset for tables in self._tables]
-        token_ids = np.zeros(len(positions), np.int32)
-        for entry in range(step.generating, len(seats)):
+        slots = [tables[owners, block] * self._block_size + offset for tables in self.tables]
+        return BatchInputs(
+            np.zeros(len(positions), np.int32), positions, slots, starts, first + counts, seats, output_rows
+        )
+
+    def batch(self, step: Step, entries: Entries, output_rows: Array) -> BatchInputs[Array]:
+        batch, starts = self.layout(entries, output_rows), entries.starts
+        for entry in range(step.generating, len(step.seats)):
             known = self._known[step.seats[entry]][step.positions[entry] :]
-            token_ids[starts[entry] : starts[entry + 1]] = known[: step.counts[entry]]
-        return BatchInputs(token_ids, positions, slots, starts, first + counts, seats, output_rows)
+            batch.token_ids[starts[entry] : starts[entry + 1]] = known[: step.counts[entry]]
+        return batch

@@ -7,11 +7,12 @@ import os
 import resource
 import signal
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import psutil
 
-from inflight.engine.grammars.messages import Advance, Compile, NextMasks
+from inflight.engine.grammars.messages import Advance, Compile, FromGrammar, LookAhead, MasksAhead, NextMasks, ToGrammar
 from inflight.engine.process.channel import Channel
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ MASK_SECONDS = 2  # of processor time
 COSTLY_MASK_SECONDS = 0.02  # after such a mask the process lowers its priority below the model's threads
 
 
-def serve(engine: Channel[NextMasks, Compile | Advance], tokenizer: "LLTokenizer") -> None:
+def serve(engine: Channel[FromGrammar, ToGrammar], tokenizer: "LLTokenizer") -> None:
     from llguidance import LLMatcher, LLParserLimits
 
     process = psutil.Process()
@@ -35,7 +36,10 @@ def serve(engine: Channel[NextMasks, Compile | Advance], tokenizer: "LLTokenizer
     matchers: dict[str, LLMatcher] = {}
     while True:
         engine.send(NextMasks(masks, process.memory_info().vms - shared))
-        message = engine.receive()
+        while isinstance(message := engine.receive(), LookAhead):
+            engine.send(
+                MasksAhead({id: _ahead(matchers[id], drafts, tokenizer) for id, drafts in message.drafts.items()})
+            )
         assert isinstance(message, Advance)
         masks = _advance(matchers, message, start, tokenizer)
 
@@ -58,6 +62,19 @@ def _advance(
         masks[id] = distinct.setdefault(mask, mask)
         if time.process_time() - began > COSTLY_MASK_SECONDS:
             os.nice(max(0, 5 - os.nice(0)))
+    return masks
+
+
+def _ahead(matcher: "LLMatcher", drafts: Sequence[int], tokenizer: "LLTokenizer") -> list[bytes]:
+    """On a copy, since llguidance cannot roll every grammar back."""
+    signal.setitimer(signal.ITIMER_PROF, MASK_SECONDS)
+    matcher, masks, began = matcher.deep_copy(), [], time.process_time()
+    for token in drafts:
+        if time.process_time() - began > COSTLY_MASK_SECONDS:
+            break
+        if not matcher.try_consume_tokens([token]) or isinstance(mask := _mask(matcher, tokenizer), str):
+            break
+        masks.append(mask)
     return masks
 
 

@@ -40,8 +40,22 @@ class Advance(NamedTuple):
     tokens: Mapping[str, Sequence[int] | None]  # by sequence: its new tokens, or None once it has ended
 
 
+class LookAhead(NamedTuple):
+    drafts: Mapping[str, Sequence[int]]  # by sequence
+
+
+class MasksAhead(NamedTuple):
+    """The answer to `LookAhead`."""
+
+    masks: dict[str, list[bytes]]  # by sequence: the mask after each draft, up to one that the grammar forbids
+
+
 class NextMasks(NamedTuple):
     """The answer to `Compile` or `Advance`."""
 
     masks: dict[str, bytes | str]  # by sequence, the next mask or an error; after compiling, the first under ""
     memory: int  # bytes beyond those shared with the fork server
+
+
+ToGrammar = Compile | Advance | LookAhead
+FromGrammar = NextMasks | MasksAhead

@@ -1,23 +1,35 @@
 """The engine's side of the grammars: a process for each, and the masks that come back.
 
 Masks are computed during a step's forward pass, and are nearly always in time, so a step is planned as if they will be.
-Once a grammar has kept a step waiting, its sequences are held out of each step until their masks have come.
+Once a grammar has kept a step waiting, its sequences are held out of each step until their masks have come, and
+get no masks for their drafts.
 """
 
 import math
 import select
 import signal
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from inflight.engine.grammars.fork_server import ForkServer
 from inflight.engine.grammars.matcher import MASK_SECONDS
-from inflight.engine.grammars.messages import Advance, Allowance, Compile, NextMasks, Vocabulary
+from inflight.engine.grammars.messages import (
+    Advance,
+    Allowance,
+    Compile,
+    FromGrammar,
+    LookAhead,
+    MasksAhead,
+    NextMasks,
+    ToGrammar,
+    Vocabulary,
+)
 from inflight.engine.loop import GrammarEvent
 from inflight.engine.process.channel import Channel
+from inflight.engine.runners.interface import ReadDrafts
 from inflight.engine.sampling.masks import Masks
 from inflight.errors import EngineError, InflightError, RequestError
 from inflight.host import available_memory
@@ -46,7 +58,7 @@ class Grammar:
     # While it has a process:
     server: ForkServer | None = None
     number: int = 0
-    channel: Channel[Compile | Advance, NextMasks] | None = None
+    channel: Channel[ToGrammar, FromGrammar] | None = None
 
 
 class GrammarPool:
@@ -68,6 +80,7 @@ class GrammarPool:
         self._grammar_of: dict[str, Grammar] = {}  # by sequence, like the next two
         self._masks: dict[str, bytes] = {}
         self._held: set[str] = set()
+        self._ahead: dict[str, list[bytes]] = {}  # the masks after each sequence's drafts
         self._events: list[GrammarEvent] = []
 
     def start(self) -> ForkServer:
@@ -108,20 +121,25 @@ class GrammarPool:
         events, self._events = self._events, []
         return events
 
-    def masks(self, step: Step) -> Masks:
+    def masks(self, step: Step, drafts: ReadDrafts | None) -> Masks:
         if not self._grammar_of:
             return {}
         ids = {entry: step.ids[entry] for entry in step.sampled if step.ids[entry] in self._grammar_of}
-        missing = self._wait_for(ids.values(), SLOW_SECONDS)
+        missing = self._wait_for(ids.values(), self._masks, SLOW_SECONDS)
         for id in missing:
             self._grammar_of[id].slow_rounds = SLOW_ROUNDS
-        for id in self._wait_for(missing, LATE_SECONDS - SLOW_SECONDS):
+        for id in self._wait_for(missing, self._masks, LATE_SECONDS - SLOW_SECONDS):
             self._hold(id, late=True)
         ready = {entry: id for entry, id in ids.items() if id in self._masks}
+        ahead = self._look_ahead({ready[at]: each for at, each in drafts().items() if at in ready}) if drafts else {}
+        ready = {entry: id for entry, id in ready.items() if id in self._masks}  # a process may have died meanwhile
         for id in ready.values():
             if self._grammar_of[id].slow_rounds:
                 self._hold(id)
-        return {entry: np.frombuffer(self._masks[id], np.int32) for entry, id in ready.items()}
+        return {
+            entry: [np.frombuffer(mask, np.int32) for mask in (self._masks[id], *ahead.get(id, ()))]
+            for entry, id in ready.items()
+        }
 
     def advance(self, updates: Sequence[Update]) -> None:
         if not self._grammar_of:
@@ -155,15 +173,31 @@ class GrammarPool:
         self._masks.pop(id, None)
         self._held.discard(id)
 
-    def _wait_for(self, ids: Iterable[str], seconds: float) -> list[str]:
-        """Returns the sequences whose masks have still not come."""
+    def _look_ahead(self, drafts: Mapping[str, Sequence[int]]) -> dict[str, list[bytes]]:
+        asked: dict[Grammar, dict[str, Sequence[int]]] = {}
+        for id, tokens in drafts.items():
+            if not (grammar := self._grammar_of[id]).slow_rounds and not self._is_busy(grammar):
+                asked.setdefault(grammar, {})[id] = tokens
+        self._ahead.clear()
+        for grammar, its in asked.items():
+            self._send(grammar, LookAhead(its))
+        ids = [id for its in asked.values() for id in its]
+        for id in self._wait_for(ids, self._ahead, SLOW_SECONDS):
+            self._grammar_of[id].slow_rounds = SLOW_ROUNDS
+        return {id: self._ahead.get(id, []) for id in ids}
+
+    def _wait_for(self, ids: Iterable[str], come: Container[str], seconds: float) -> list[str]:
+        """Returns the sequences whose masks have still not `come`."""
         deadline = time.monotonic() + seconds
         self._receive(0)
-        while ids := [id for id in ids if id not in self._masks and id in self._grammar_of]:
+        while ids := [id for id in ids if id not in come and id in self._grammar_of]:
             if (left := deadline - time.monotonic()) <= 0:
                 break
             self._receive(left)
         return ids
+
+    def _is_busy(self, grammar: Grammar) -> bool:
+        return grammar.channel is not None and grammar.channel.socket.fileno() in self._busy
 
     def _start_compiling(self) -> None:
         for allowance, unstarted in self._unstarted.items():
@@ -198,11 +232,10 @@ class GrammarPool:
         """Send it the new tokens. If it has lost its last sequence, keep it for later requests, or drop it."""
         if grammar.key not in self._grammars:
             return
-        busy = grammar.channel is not None and grammar.channel.socket.fileno() in self._busy
         if not grammar.sequences and (grammar.first_mask is None or grammar.slow_rounds):
             self._drop(grammar)  # nobody waits for its work any more
             return
-        if grammar.first_mask is not None and grammar.unsent and not busy:
+        if grammar.first_mask is not None and grammar.unsent and not self._is_busy(grammar):
             grammar.slow_rounds = max(0, grammar.slow_rounds - 1)
             unsent, grammar.unsent = grammar.unsent, {}
             self._send(grammar, Advance(unsent))
@@ -211,7 +244,7 @@ class GrammarPool:
             if len(self._idle) > MAX_IDLE:
                 self._drop(next(iter(self._idle)))
 
-    def _send(self, grammar: Grammar, message: Compile | Advance) -> None:
+    def _send(self, grammar: Grammar, message: ToGrammar) -> None:
         assert grammar.channel
         self._busy[grammar.channel.socket.fileno()] = grammar
         self._inbox.register(grammar.channel.socket, select.POLLIN)
@@ -234,7 +267,11 @@ class GrammarPool:
                 for reply in replies:
                     self._inbox.unregister(grammar.channel.socket)
                     del self._busy[grammar.channel.socket.fileno()]
-                    self._take(grammar, reply)
+                    if isinstance(reply, MasksAhead):
+                        self._ahead.update(reply.masks)
+                        self._send_next(grammar)
+                    else:
+                        self._take(grammar, reply)
 
     def _take(self, grammar: Grammar, reply: NextMasks) -> None:
         masks = reply.masks

@@ -1,10 +1,13 @@
 """What the loop needs of whatever executes its steps: a GPU, a CPU or a cost model."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from inflight.engine.sampling.masks import Masks
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.step import Step, StepResult
+
+ReadDrafts = Callable[[], Mapping[int, Sequence[int]]]  # by entry. It waits for the drafter, and not for the step.
 
 
 class Runner(Protocol):
@@ -19,8 +22,8 @@ class Runner(Protocol):
     depth: int
     description: str  # the device and the precision, for people
 
-    def launch(self, step: Step) -> None:
-        """Start the forward pass."""
+    def launch(self, step: Step) -> ReadDrafts | None:
+        """Start the forward pass. The result is for a step that has drafts under a grammar."""
 
     def sample(self, step: Step, masks: Masks) -> None:
         """Start choosing the tokens."""

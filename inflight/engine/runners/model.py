@@ -4,13 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Generic, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from inflight.engine.drafters.loading import DRAFTERS
+from inflight.engine.drafters.interface import ForwardResult
+from inflight.engine.drafters.loading import load_drafter
 from inflight.engine.forward.device import Action, Device, open_device
 from inflight.engine.forward.graphs import Graphs, buckets_for
 from inflight.engine.forward.inputs import BatchInputs, Entries, Held, Inputs, TableChanges
+from inflight.engine.runners.interface import ReadDrafts
 from inflight.engine.runners.memory import cpu_ceiling, default_limits, fit_cache
 from inflight.engine.runners.selftest import verify_kernels
 from inflight.engine.runners.speculation import Drafted, Speculation
@@ -55,8 +58,10 @@ class ModelRunner:
         self.model = load_model(model) if isinstance(model, ModelSettings) else model
         self.device = device or open_device(self.model.kernels)
         self.depth, self.description = self.device.depth, str(self.model.kernels.options)
-        self._drafter = DRAFTERS[scheduling.speculate] if scheduling.speculate else None
-        self._launched: tuple[Launched, Tensor, DrawInputs[Tensor]] | None = None  # with its hidden states
+        self._drafting = load_drafter(scheduling.speculate, self.model) if scheduling.speculate else None
+        self._forward_with_states = self._drafting.forward if self._drafting else None
+        self._speculation: Speculation | None = None
+        self._launched: tuple[Launched, Tensor, DrawInputs[Tensor], ForwardResult] | None = None
         self._sampled: tuple[Launched, Action] | None = None
         self._graphs: Graphs | None = None
         try:
@@ -87,7 +92,10 @@ class ModelRunner:
         return self.device.free_memory()
 
     def _block_bytes(self, block_size: int) -> int:
-        return self.model.cache_layout.block_bytes(self.model.kernels, block_size)
+        kernels, layout = self.model.kernels, self.model.cache_layout
+        drafters = self._drafting.cache_layout.shapes if self._drafting and self._drafting.cache_layout else ()
+        more = sum(kernels.block_bytes(replace(shape, block_size=block_size)) for shape in drafters)
+        return layout.block_bytes(kernels, block_size) + len(layout.windows) * more
 
     def _draw_function(self) -> Callable[[Tensor, Draw], Tensor]:
         return self.model.kernels.sample
@@ -97,8 +105,8 @@ class ModelRunner:
         self.device.release()
         self._set_up(replace(limits, kv_cache_tokens=limits.block_size), buckets_for(limits.max_num_tokens)[-1:])
         free = self._free_memory()
-        self._graphs = None
-        del self._cache, self._inputs, self._sampler, self._speculation
+        self._graphs = self._speculation = None
+        del self._cache, self._inputs, self._sampler
         self.device.release()
         return free
 
@@ -108,32 +116,36 @@ class ModelRunner:
         self._cache = model.cache_layout.allocate(model.kernels, CacheSize(limits.block_size, limits.blocks, seats))
         self._inputs = Inputs(limits, device.torch_device)
         self._sampler = Sampler(device, model.logits, self._draw_function(), seats, vocabulary)
-        self._speculation = Speculation(self._drafter, device, self._inputs, self._sampler) if self._drafter else None
+        if self._drafting:
+            captured = buckets if device.is_gpu and model.kernels.capturable else ()
+            self._speculation = Speculation(self._drafting, device, limits, captured, self._inputs, self._sampler)
         if not device.is_gpu:
             tokens, seats = min(tokens, CPU_WARMUP_TOKENS), min(seats, CPU_WARMUP_SEATS)
         elif model.kernels.capturable:
             self._graphs = Graphs(device, self._forward, buckets, seats, len(limits.windows))
         if model.kernels.needs_warmup:
-            for step, masks in warmup_steps(tokens, seats, limits.max_seq_len, vocabulary):
+            for step, masks in warmup_steps(tokens, seats, limits.max_seq_len, vocabulary, bool(self._drafting)):
                 self.launch(step)
                 self.sample(step, masks)
                 self.collect(step)
 
     def _forward(self, batch: BatchInputs[Tensor]) -> Tensor:
-        return self.model.forward(self._inputs.with_tables(batch), self._cache)
+        return (self._forward_with_states or self.model.forward)(self._inputs.with_tables(batch), self._cache)
 
-    def launch(self, step: Step) -> None:
+    def launch(self, step: Step) -> ReadDrafts | None:
         with self.device.active():
             for start in step.starts:
                 self._sampler.start(start)
-            drafted = None
+            changes, drafted, read_drafts = self._inputs.update(step), None, None
             if self._speculation:
+                if step.drafts and step.new_blocks:  # the drafter needs them first
+                    self._inputs.write_tables(self.device.upload_record(changes))
                 drafted = self._speculation.draft(step, self._sampled[0].drafted if self._sampled else None)
-                step = drafted.step
+                step, read_drafts = drafted.step, self._speculation.for_grammars(drafted)
             entries = Entries.of(step)
-            changes = self._inputs.update(step)
             sampling = self._sampler.prepare(step, entries)
-            batch = self._inputs.batch(step, entries, sampling.output_rows)
+            rows = np.arange(entries.starts[-1], dtype=np.int32) if self._forward_with_states else sampling.output_rows
+            batch = self._inputs.batch(step, entries, rows)
             batch = self._graphs.pad(batch) if self._graphs else batch
             inputs: StepInputs[Tensor] = self.device.upload_record(
                 StepInputs(changes, batch, self._sampler.draw_inputs(sampling))
@@ -144,10 +156,16 @@ class ModelRunner:
                 self._fill_last_tokens(step, inputs.batch)
             if self._speculation and drafted:
                 self._speculation.fill(drafted, entries, inputs.batch)
+            hidden, states = self._graphs.run(inputs.batch) if self._graphs else self._forward(inputs.batch), None
+            output_rows = inputs.batch.output_rows
+            if self._forward_with_states:
+                (output_rows,), (hidden, states) = self.device.upload(sampling.output_rows), hidden.chunk(2, 1)
+                hidden = hidden.index_select(0, output_rows)
             if step.drafts:
-                sampling.computed = inputs.batch.token_ids[inputs.batch.output_rows[: len(sampling.seats)]]
-            hidden = self._graphs.run(inputs.batch) if self._graphs else self._forward(inputs.batch)
-            self._launched = Launched(step, drafted, sampling), hidden, inputs.draws
+                sampling.computed = inputs.batch.token_ids[output_rows[: len(sampling.seats)]]
+            computed = ForwardResult(entries, inputs.batch, states)
+            self._launched = Launched(step, drafted, sampling), hidden, inputs.draws, computed
+            return read_drafts
 
     def _fill_last_tokens(self, step: Step, batch: BatchInputs[Tensor]) -> None:
         last, seats = self._sampler.last_tokens, batch.seats[: step.generating]
@@ -158,7 +176,7 @@ class ModelRunner:
 
     def sample(self, step: Step, masks: Masks) -> None:
         assert self._launched is not None
-        (launched, hidden, draws), self._launched = self._launched, None
+        (launched, hidden, draws, computed), self._launched = self._launched, None
         step, drafted, sampling = launched
         with self.device.active():
             if self._speculation and drafted and drafted.rejected is not None:
@@ -166,6 +184,8 @@ class ModelRunner:
                 draws = self.device.upload_record(self._sampler.draw_inputs(sampling))  # which depend on the positions
             self._sampler.sample(sampling, hidden, draws, masks)
             self._sampled = launched, self.device.mark()
+            if self._speculation:
+                self._speculation.drafter.follow(step, computed)
 
     def collect(self, step: Step) -> StepResult:
         assert self._sampled is not None

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from inflight.engine.process.channel import Channel
 from inflight.engine.process.child import join_parent, spawn
+from inflight.engine.runners.interface import ReadDrafts
 from inflight.engine.runners.model import ModelRunner
 from inflight.engine.runners.rank_messages import CollectStep, LaunchStep, SampleStep, StartRank, ToRank
 from inflight.engine.runners.settings import RunnerSettings
@@ -39,7 +40,7 @@ class RankRunner(ModelRunner):
 
     def _leave_group(self) -> None:
         """NCCL's abort waits until every graph that holds one of its sums is gone."""
-        self._graphs = None
+        self._graphs = self._speculation = None
         self._group.abort()
 
     def _free_memory(self) -> int:
@@ -139,10 +140,10 @@ class Ranks:
         self.limits, self.ceiling, self.depth = self._own.limits, self._own.ceiling, self._own.depth
         self.description = f"{size} ranks from {self._own.description}"
 
-    def launch(self, step: Step) -> None:
+    def launch(self, step: Step) -> ReadDrafts | None:
         with self._followers.in_step():
             self._followers.send(LaunchStep(step))
-            self._own.launch(step)
+            return self._own.launch(step)
 
     def sample(self, step: Step, masks: Masks) -> None:
         with self._followers.in_step():

@@ -21,7 +21,7 @@ EVERYTHING = SamplingParams(
 )
 
 
-def warmup_steps(tokens: int, seats: int, longest: int, vocabulary: int) -> Iterator[tuple[Step, Masks]]:
+def warmup_steps(tokens: int, seats: int, longest: int, vocabulary: int, drafts: bool) -> Iterator[tuple[Step, Masks]]:
     """A full step of contexts that ask for everything, then a plain context and its generation.
 
     These steps have no blocks, so they all write to block 0.
@@ -29,9 +29,14 @@ def warmup_steps(tokens: int, seats: int, longest: int, vocabulary: int) -> Iter
     seats = min(seats, tokens)
     # Every seat has a token, and the rest go to as few as can hold them.
     counts = [1 + min(max(tokens - seats - seat * (longest - 2), 0), longest - 2) for seat in range(seats)]
-    yield _contexts(counts, EVERYTHING), dict.fromkeys(range(seats), np.full(-(-vocabulary // 32), -1, np.int32))
+    yield _contexts(counts, EVERYTHING), dict.fromkeys(range(seats), (np.full(-(-vocabulary // 32), -1, np.int32),))
     yield _contexts([1], SamplingParams(temperature=0)), {}
     yield Step(number=-1, ids=[""], seats=[0], positions=[1], counts=[1], generating=1, sampled=[0]), {}
+    if drafts and tokens > 2 and longest > 5:
+        yield (
+            Step(number=-1, ids=[""], seats=[0], positions=[2], counts=[3], generating=1, sampled=[0], drafts={0: 2}),
+            {},
+        )
 
 
 def _contexts(counts: list[int], params: SamplingParams) -> Step:

@@ -202,7 +202,8 @@ class Sampler:
         )
         for row, entry, seat, position, offset in zip(rows.tolist(), *columns, strict=True):
             place, drafts = row % SLICE_ROWS, range(row + 1 - offset, row + 1)
-            slices.setdefault(row - place, []).append(Row(place, seat, position, drafts, sampling.masked.get(entry)))
+            mask = masks[offset] if offset < len(masks := sampling.masked.get(entry, ())) else None
+            slices.setdefault(row - place, []).append(Row(place, seat, position, drafts, mask))
         return slices
 
     def _remember(self, seats: Array, uploaded: Tensor, tokens: Tensor) -> None:
@@ -212,12 +213,13 @@ class Sampler:
     def _verify(self, sampling: Sampling, seats: Tensor, tokens: Tensor, computed: Tensor) -> None:
         """Keep each entry's rows up to the first draft that is not the token chosen in the row before."""
         offsets = sampling.offsets
-        # A grammar's mask and the ends of bad words hold for an entry's first row alone.
-        unmasked = np.isin(sampling.entries, list(sampling.masked)) | np.isin(
-            sampling.seats, list(self._processors.outputs)
-        )
+        unruled = np.zeros(len(offsets), np.uint8)  # rows whose grammar or bad words could not be applied
+        if self._processors.outputs:
+            unruled |= np.isin(sampling.seats, list(self._processors.outputs))
+        for entry, masks in sampling.masked.items():
+            unruled |= (sampling.entries == entry) & (offsets >= len(masks))
         firsts, lasts, barred = self._device.upload(
-            np.arange(len(offsets)) - offsets, np.flatnonzero(np.roll(offsets, -1) == 0), unmasked.astype(np.uint8)
+            np.arange(len(offsets)) - offsets, np.flatnonzero(np.append(offsets[1:], 0) == 0), unruled
         )
         misses = ((computed != tokens.roll(1)) | barred).cumsum(0)
         lost = misses != misses[firsts]

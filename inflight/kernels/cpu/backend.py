@@ -58,7 +58,6 @@ class CpuStack(NamedTuple):
 
 
 class Replay(NamedTuple):
-    layers: object
     program: Bytes
     given: Tensor
     results: tuple[Tensor, ...]
@@ -87,7 +86,7 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
         self._arena = Arena()
         self._widest = self._scratch_rows = 0
         self._recording: Recording | None = None
-        self._replay: Replay | None = None
+        self._replays: dict[object, Replay] = {}  # a model and its drafter share these kernels
 
     @property
     def weight_bytes(self) -> float:
@@ -137,8 +136,8 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
     def replay(
         self, layers: Callable[[Tensor, Sequence[CpuPlan]], tuple[Tensor, ...]], x: Tensor, plans: Sequence[CpuPlan]
     ) -> tuple[Tensor, ...]:
-        rows, replay = len(x), self._replay
-        if replay is None or replay.layers != layers or len(replay.given) < rows:
+        rows, replay = len(x), self._replays.get(layers)
+        if replay is None or len(replay.given) < rows:
             recording = Recording(plans)
             given = recording.empty(2 * rows, x.shape[1])
             self._recording = recording
@@ -148,7 +147,7 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
             finally:
                 self._recording = None
             recording.require_own(results)
-            self._replay = replay = Replay(layers, assemble(recording.jobs), given, results, recording.buffers)
+            self._replays[layers] = replay = Replay(assemble(recording.jobs), given, results, recording.buffers)
         replay.given[:rows] = x
         self._run(rows, replay.program, b"".join(plan.paging for plan in plans))
         return tuple(result[:rows] for result in replay.results)

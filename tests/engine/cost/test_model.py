@@ -139,8 +139,10 @@ def test_a_misspelt_profile_gets_a_suggestion():
 
 def test_filler_is_in_the_vocabulary_has_logprobs_and_obeys_a_grammar(tiny_model):
     class OnlySeven(Grammars):
-        def masks(self, step):
-            return {entry: np.array([1 << 7] + [0] * 9, np.int32) for entry, id in enumerate(step.ids) if id == "bound"}
+        def masks(self, step, drafts):
+            return {
+                entry: [np.array([1 << 7] + [0] * 9, np.int32)] for entry, id in enumerate(step.ids) if id == "bound"
+            }
 
         def advance(self, updates):
             pass

@@ -7,6 +7,7 @@ from inflight.engine.loop import Loop
 from inflight.engine.runners.model import ModelRunner
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import SchedulingSettings
+from inflight.scheduler.speculation import DraftPlanner
 from tests.engine.runners.test_gpu import model_of
 from tests.engine.stand_ins import Lagging
 from tests.scheduler.harness import drain, tokens_of
@@ -27,8 +28,9 @@ def test_an_earlier_passage_is_continued(tokens, draft):
     assert continuation(array("i", tokens), 4) == draft
 
 
-def test_copying_resumes_after_a_wrong_draft_at_depth_two(tiny_model):
+def test_copying_resumes_after_a_wrong_draft_at_depth_two(tiny_model, monkeypatch):
     """The prompt has the answer, with one token changed."""
+    monkeypatch.setattr(DraftPlanner, "choose", lambda *_: {0: 6})
     script = list(range(100, 220))
     settings, model = SchedulingSettings(kv_cache_tokens=512, speculate="ngram"), model_of(tiny_model)
 

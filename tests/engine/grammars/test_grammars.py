@@ -10,7 +10,9 @@ import pytest
 
 from inflight import LLM, RequestError, SamplingParams
 from inflight.engine.grammars import pool
+from inflight.engine.grammars.messages import LookAhead
 from inflight.errors import EngineError
+from tests.engine.drafters.support import draft_at_random
 from tests.server.support import wait_for
 from tests.support import chain_of_references
 
@@ -138,6 +140,52 @@ def test_steps_go_on_while_a_mask_is_late_and_the_answer_is_the_same(llm):
     *middle, last = stream
     assert [token for delta in (first, *middle, last) for token in delta.token_ids] == expected.token_ids
     assert last.timings.waited_for["grammar"] > 0
+
+
+@pytest.fixture(scope="module")
+def drafting(tiny_chat_model):
+    """The model drafts for itself, knowing nothing of the grammar."""
+    with LLM(tiny_chat_model, dtype="float32", speculate=tiny_chat_model) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_drafts_under_a_grammar_are_accepted_and_change_no_answer(llm, drafting, monkeypatch, depth):
+    draft_at_random(monkeypatch)
+    monkeypatch.setattr(pool, "SLOW_SECONDS", 5)
+    monkeypatch.setattr(pool, "LATE_SECONDS", 10)
+    monkeypatch.setattr(drafting.loop.runner, "depth", depth)
+    schema = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 60}}, "required": ["a"]}
+    params = [
+        SamplingParams(**rule, max_tokens=24, temperature=temperature, seed=1)
+        for rule in ({"regex": "([a-z ]{1,30}[0-9])+"}, {"json_schema": schema})
+        for temperature in (0, 0.3)
+    ]
+    before = drafting.loop.stats().accepted_draft_tokens
+    ours, theirs = ([each.token_ids for each in it.generate(["Hi"] * 4, params)] for it in (drafting, llm))
+    stats = drafting.loop.stats()
+    assert ours == theirs and before + 5 < stats.accepted_draft_tokens < stats.draft_tokens
+
+
+def test_steps_go_on_while_the_masks_for_drafts_are_late(llm, drafting, monkeypatch):
+    draft_at_random(monkeypatch)
+    params, send, stopped = SamplingParams(regex="[a-z ]{60}", seed=1), pool.GrammarPool._send, []
+
+    def stop_before_looking_ahead(self, grammar, message):
+        if isinstance(message, LookAhead) and not stopped:
+            stopped.extend(grammar_processes(drafting))
+            stopped[0].suspend()
+        send(self, grammar, message)
+
+    drafting._grammars.close()
+    monkeypatch.setattr(pool, "SLOW_SECONDS", 0.09)
+    monkeypatch.setattr(pool.GrammarPool, "_send", stop_before_looking_ahead)
+    stream = drafting.stream("Hi", params)
+    first = next(stream)
+    assert len(drafting.generate("Hi", SamplingParams(max_tokens=30, ignore_eos=True))[0].token_ids) == 30
+    stopped[0].resume()
+    tokens = [token for delta in (first, *stream) for token in delta.token_ids]
+    assert tokens == llm.generate("Hi", params)[0].token_ids
 
 
 def test_a_process_that_dies_fails_only_its_grammar_and_a_lost_fork_server_is_replaced(llm):

@@ -38,6 +38,8 @@ from inflight.models.settings import ModelSettings
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import SchedulingSettings
+from inflight.scheduler.speculation import DraftPlanner
+from tests.engine.drafters.support import draft_at_random
 from tests.engine.stand_ins import Border, Freezing, Lagging, RecordedGpu, Remote, RemoteGpu
 
 PARAMS = [
@@ -72,8 +74,8 @@ def requests(count, longest, outputs, prefix=0, params=PARAMS):
 class EvenTokens(Grammars):
     """A grammar for request 5."""
 
-    def masks(self, step):
-        return {entry: np.full(10, 0x55555555, np.int32) for entry in step.sampled if step.ids[entry] == "5"}
+    def masks(self, step, drafts):
+        return {entry: [np.full(10, 0x55555555, np.int32)] for entry in step.sampled if step.ids[entry] == "5"}
 
     def advance(self, updates):
         pass
@@ -118,6 +120,7 @@ def assert_like_the_reference(runner, settings, folder, load, **options):
     ids=["buckets", "tiny budget", "pauses", "drafts"],
 )
 def test_buckets_padding_and_overlap_change_no_token(tiny_model, monkeypatch, changes, counter):
+    draft_at_random(monkeypatch)
     monkeypatch.setattr(graphs, "BUCKETS", (1, 2, 4, 8, 16, 32))
     monkeypatch.setattr(ReferenceKernels, "capturable", True)
     settings = SchedulingSettings(**{"kv_cache_tokens": 1024, "max_num_tokens": 64} | changes)
@@ -134,6 +137,7 @@ def frozen_runner(folder, settings):
 
 def test_drafts_are_verified_by_triton_kernels_in_frozen_graphs(tiny_model, monkeypatch):
     monkeypatch.setattr(graphs, "BUCKETS", (32,))
+    monkeypatch.setattr(DraftPlanner, "choose", lambda *_: {0: 12})
     settings = SchedulingSettings(max_num_tokens=32, max_batch_size=1, kv_cache_tokens=256, speculate="ngram")
     plain = replace(settings, speculate=None)
     repeating = SamplingParams(temperature=0, logit_bias={7: 100.0}, logprobs=0)
@@ -181,16 +185,18 @@ def test_no_step_waits_for_the_device_or_mixes_devices(tiny_model, monkeypatch, 
     assert border.copies == stats.steps
 
 
-def test_speculation_keeps_overlap_and_graphs_and_waits_only_to_collect(tiny_model, monkeypatch):
-    runner, settings = remote_runner(monkeypatch, tiny_model, "ngram")
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
+def test_speculation_keeps_overlap_and_graphs_and_waits_only_to_collect(tiny_model, monkeypatch, drafter):
+    draft_at_random(monkeypatch)
+    runner, settings = remote_runner(monkeypatch, tiny_model, tiny_model if drafter == "model" else drafter)
     device, calls = runner.device, []
     for name in "launch", "collect":
         method = getattr(runner, name)
         setattr(runner, name, lambda step, name=name, method=method: (calls.append(name[0]), method(step))[1])
     device.waits = device.replays = 0
     with Border(device):
-        stats = serve(runner, settings, requests(4, 9, (60, 60)), each_step=4)[3]
-    assert stats.draft_tokens and device.waits == stats.steps == device.replays
+        stats = serve(runner, settings, requests(4, 9, (16, 16)), each_step=4)[3]
+    assert stats.draft_tokens and device.waits == stats.steps <= device.replays
     assert "".join(calls) == "l" + "lc" * (stats.steps - 1) + "c"
 
 

@@ -12,6 +12,7 @@ from inflight.engine.runners.model import ModelRunner
 from inflight.models.checkpoints.files import open_checkpoint
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import SchedulingSettings
+from tests.engine.drafters.support import draft_at_random
 from tests.scheduler.harness import drain
 from tests.support import MODEL
 
@@ -75,6 +76,7 @@ def alone(runner, requests):
     ],
 )
 def test_bits_are_the_same_alone_and_under_load(runner, requests, alone, settings, what_happened, monkeypatch):
+    draft_at_random(monkeypatch)
     monkeypatch.setattr(runner, "depth", settings.pop("depth", 1))
     said, stats = run(runner, requests, **settings)
     assert said == alone

@@ -16,6 +16,7 @@ from inflight.kernels.ranks import RankGroup
 from inflight.models.config import load_config
 from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
+from tests.engine.drafters.support import draft_at_random
 from tests.models.checkpoints.test_checkpoints import UP, change_tensors
 from tests.models.test_families import FAMILIES, VARIANTS
 from tests.server.support import COMPLETIONS, ENDLESS, Server, events_of, wait_for
@@ -56,16 +57,17 @@ def ranks_among(processes):
     return [each for each in processes if each.status() != "zombie" and ".ranks" in " ".join(each.cmdline())]
 
 
-def test_two_ranks_answer_as_one_process_does_until_one_dies():
+def test_two_ranks_answer_as_one_process_does_until_one_dies(monkeypatch):
     """The real model has 9 heads on 3 key heads. Its prompts are chunked, and drafts and a grammar pass through."""
     prompts = ["The capital of France is", "one two three four " * 12, "def fibonacci(n):"]
     greedy = {"max_tokens": 16, "temperature": 0}
     params = [SamplingParams(**greedy), SamplingParams(**greedy), SamplingParams(regex="[a-z ]+", **greedy)]
-    settings = {"dtype": "float32", "max_num_tokens": 32, "speculate": "ngram"}
+    settings = {"dtype": "float32", "max_num_tokens": 32}
+    draft_at_random(monkeypatch)
     with LLM(MODEL, **settings) as llm:
         expected = [each.token_ids for each in llm.generate(prompts, params)]
     before = set(psutil.Process().children())
-    with LLM(MODEL, tp_size=2, **settings) as llm:
+    with LLM(MODEL, tp_size=2, speculate="ngram", **settings) as llm:
         assert [each.token_ids for each in llm.generate(prompts, params)] == expected
         assert llm.loop.stats().accepted_draft_tokens
         (rank,) = ranks_among(set(psutil.Process().children()) - before)

@@ -1,7 +1,6 @@
 """The runner's sampling, driven by hand and compared with transformers."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,7 +66,7 @@ def generate(runner, requests, total, output=(), draft=lambda seat, tokens: (), 
         drafts = [draft(seat, each) for seat, each in enumerate(tokens)]
         counts = {seat: len(each) for seat, each in enumerate(drafts) if each}
         proposal = Proposal(counts, torch.tensor([token for each in drafts for token in each], dtype=torch.int32))
-        runner._speculation._drafter = SimpleNamespace(propose=lambda *_, proposal=proposal: proposal)
+        runner._speculation.drafter.propose = lambda *_, proposal=proposal: proposal
         steps += 1
         result = run(
             runner,
@@ -100,7 +99,7 @@ def mask(*allowed):
     words = np.zeros(10, np.uint32)
     for token in allowed:
         words[token // 32] |= 1 << token % 32
-    return words.view(np.int32)
+    return [words.view(np.int32)]
 
 
 @pytest.mark.parametrize("slice_rows", [256, 2])
@@ -210,8 +209,9 @@ def test_drafts_change_nothing_but_the_number_of_steps(runner, monkeypatch, slic
     )
 
 
-def test_no_draft_is_accepted_under_a_grammar(runner):
-    assert generate(runner, [request()], 4, draft=lambda *_: [63, 63], masks={0: mask(63)})[2] == 4
+@pytest.mark.parametrize(("masks", "steps"), [(1, 7), (2, 4), (3, 3)])
+def test_under_a_grammar_drafts_are_accepted_as_far_as_there_are_masks(runner, masks, steps):
+    assert generate(runner, [request()], 7, draft=lambda *_: [63, 63], masks={0: mask(63) * masks})[2] == steps
 
 
 @pytest.mark.parametrize("drafting", [False, True])

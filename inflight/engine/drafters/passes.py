@@ -1,0 +1,95 @@
+"""What the drafters that run a model share: its cache, its graphs, and one forward pass for each draft."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inflight.engine.drafters.interface import Drafter, Proposal, Workspace
+from inflight.engine.forward.device import Array
+from inflight.engine.forward.graphs import Graphs
+from inflight.engine.forward.inputs import BatchInputs, Entries
+from inflight.kernels.batch import Batch
+from inflight.models.layers.cache import KVCache
+from inflight.models.stack import Stack
+from inflight.scheduler.step import Step
+
+
+class ModelDrafter(Drafter, ABC):
+    """Its cache has a block for each of the pool's, and all its layers use the table of the first cache group.
+
+    So it needs nothing of the scheduler, and its keys and values are shared, kept and freed with the model's.
+    """
+
+    def __init__(self, model: Stack, forward: Callable[[Batch, KVCache], Tensor], workspace: Workspace) -> None:
+        self._workspace, self._device, limits = workspace, workspace.device, workspace.limits
+        blocks = limits.blocks * len(limits.windows)
+        cache = [
+            model.kernels.allocate(replace(shape, block_size=limits.block_size), blocks)
+            for shape in model.cache_layout.shapes
+        ]
+        self._reach = min(model.max_positions, limits.windows[0] or limits.max_seq_len)  # a window's table goes stale
+
+        def run(inputs: BatchInputs[Tensor]) -> Tensor:
+            batch = workspace.inputs.with_tables(inputs)
+            slots, tables = [batch.slots[0]] * len(cache), [batch.block_tables[0]] * len(cache)
+            return forward(replace(batch, slots=slots, block_tables=tables), cache)
+
+        self._run = run
+        self._graphs = self._captured(run)
+
+    @abstractmethod
+    def _first_pass(self, seats: Array, positions: Array, rejected: Tensor | None) -> Tensor:
+        """The hidden states from which each seat's first draft is chosen. `positions` are of its last token."""
+
+    @abstractmethod
+    def _next_pass(self, entries: Entries, drafts: Tensor, hidden: Tensor, rejected: Tensor | None) -> Tensor:
+        """The same for the next, given the last drafts, their positions, and the states that they were chosen from."""
+
+    @abstractmethod
+    def _choose(self, hidden: Tensor) -> Tensor:
+        """The likeliest tokens, [rows] int32. They are also the drafts most often accepted when a request samples."""
+
+    def _ready(self, step: Step, entries: list[int]) -> list[int]:
+        """Those that it can draft for now."""
+        return entries
+
+    def propose(self, step: Step, rejected: Tensor | None) -> Proposal | None:
+        within = [entry for entry in step.drafts if step.positions[entry] + step.counts[entry] <= self._reach]
+        if not (counts := {entry: step.drafts[entry] for entry in self._ready(step, within)}):
+            return None
+        order = sorted(counts, key=lambda entry: -counts[entry])  # so that those who go on are always the first rows
+        seats, positions = (np.array([each[at] for at in order], np.int32) for each in (step.seats, step.positions))
+        hidden = self._first_pass(seats, positions, rejected)
+        passes = [self._choose(hidden)]
+        for ahead in range(1, counts[order[0]]):
+            rows = sum(count > ahead for count in counts.values())
+            entries = Entries.spanning(seats[:rows], positions[:rows] + ahead, 1)
+            hidden = self._next_pass(entries, passes[-1][:rows], hidden[:rows], rejected)
+            passes.append(self._choose(hidden))
+        firsts, row_of = np.cumsum([0, *map(len, passes)]), {entry: row for row, entry in enumerate(order)}
+        (places,) = self._device.upload(np.concatenate([firsts[: counts[entry]] + row_of[entry] for entry in counts]))
+        return Proposal(counts, torch.cat(passes)[places])
+
+    def _captured(self, forward: Callable[[BatchInputs[Tensor]], Tensor]) -> Graphs:
+        limits = self._workspace.limits
+        return Graphs(self._device, forward, self._workspace.buckets, limits.max_batch_size, len(limits.windows))
+
+    def _compute(self, entries: Entries, tokens: Tensor, rejected: Tensor | None) -> Tensor:
+        """A forward pass. Returns the hidden state of each entry's last token, which lasts until the next."""
+        inputs = self._workspace.inputs
+        batch = self._device.upload_record(self._graphs.pad(inputs.layout(entries, entries.starts[1:] - 1)))
+        batch.token_ids[: len(tokens)] = tokens
+        if rejected is not None:
+            (owners,) = self._device.upload(entries.seats.repeat(entries.counts))
+            inputs.roll_back(batch, len(entries.seats), owners, rejected)
+        return self._graphs.run(batch)[: len(entries.seats)]
+
+    def _last_kept(self, step: Step, entries: Entries) -> list[Tensor]:
+        """The seats of the sampled entries, and for each the row of the batch from which its last token was chosen."""
+        sampled = np.array(step.sampled, np.int64)
+        seats, rows = self._device.upload(entries.seats[sampled], entries.starts[sampled + 1] - 1)
+        return [seats, rows - self._workspace.rejected[seats] if step.drafts else rows]
