@@ -1,4 +1,4 @@
-"""`balanced` beside `guaranteed-no-evict`, in simulation on the computed profile of Llama 3.1 8B on an H100.
+"""`balanced` beside `guaranteed-no-evict`, in simulation on the fitted profile of Llama 3.1 8B on an H100.
 
     python benchmarks/capacity.py capacity [SEED...]
     python benchmarks/capacity.py throughput [TRACE...]

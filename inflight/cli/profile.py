@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from inflight.cli.options import changed, refuse_unused, with_settings
-from inflight.engine.cost.model import EFFICIENCY, GPUS, GpuSpec, Profile, computed_profile
+from inflight.engine.cost.model import GPUS, GpuSpec, Profile, computed_profile
 from inflight.errors import InflightError
 from inflight.models.config import load_config
 from inflight.models.settings import ModelSettings
@@ -31,7 +31,9 @@ def profile(
     out: Annotated[Path, typer.Option(help="Where to write the profile.")] = Path("profile.json"),
     calibrate: Annotated[bool, typer.Option("--calibrate", help="Also time --model here, briefly.")] = False,
     card: Annotated[str | None, typer.Option(help="Compute it instead, for h100 or for TB/s,TFLOP/s,GiB.")] = None,
-    efficiency: Annotated[float, typer.Option(min=0.01, max=1, help="The share of --card reached.")] = EFFICIENCY,
+    efficiency: Annotated[
+        float | None, typer.Option(min=0.01, max=1, help="The share of --card reached. Default: what an H100 reached.")
+    ] = None,
 ) -> None:
     """Make a cost model for --profile: fitted to step logs and a calibration, or computed from a card's ceilings."""
     if bool(card) == bool(logs or calibrate):
@@ -70,7 +72,7 @@ def _gpu_spec(text: str) -> GpuSpec:
             return GpuSpec(bandwidth * 1e12, flops * 1e12, memory * 2**30)
     except ValueError:
         pass
-    raise InflightError(f"--card must be {', '.join(GPUS)}, or TB/s,TFLOP/s,GiB such as 3.0,798,80; not {text!r}.")
+    raise InflightError(f"--card must be {', '.join(GPUS)}, or TB/s,TFLOP/s,GiB such as 3.35,989,80; not {text!r}.")
 
 
 def _fitted(

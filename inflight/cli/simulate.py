@@ -10,7 +10,7 @@ import typer
 
 from inflight.cli.bench import REPORT_OPTION, check_step_log
 from inflight.cli.options import refuse_unused, with_settings
-from inflight.engine.cost.model import SOURCES, CostSettings, Profile, load_profile
+from inflight.engine.cost.model import MEASURED, SOURCES, CostSettings, Profile
 from inflight.errors import InflightError
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.policies import load_policy
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from inflight.bench.reports.metrics import Run
     from inflight.bench.workloads.rows import WorkloadRow
 
-DEFAULT_PROFILE = "llama-3.1-8b-h100"
 NO_TEXT = (
     "only names the tokenizer, and this workload has no text. For a model's speed, make a --profile with "
     "`inflight profile --model MODEL --card h100`"
@@ -59,7 +58,7 @@ def simulate(
     from inflight.bench.simulation import simulator as simulation
     from inflight.bench.workloads.files import read_workload
 
-    profile = settings.cost_profile() or load_profile(DEFAULT_PROFILE)
+    profile = settings.cost_profile() or MEASURED
     policies = [name.strip() for name in str(settings.policy).split(",")]
     logs = {name: _log_of(settings.step_log, name) if len(policies) > 1 else settings.step_log for name in policies}
     for name, log in logs.items():  # a mistake in one should not wait for the others to run

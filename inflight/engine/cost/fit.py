@@ -48,7 +48,8 @@ def fit_costs(samples: Sequence[Sample], calibration: Sequence[Sample] = ()) -> 
             [np.ones_like(reads), products, generating, reads - shared, shared, contexts, pairs, *serving], 1
         )
         rates = _fit(terms, seconds)
-        fits.append((np.abs(terms @ rates - seconds).sum(), knee, rates.tolist()))
+        # By relative error, or a little noise in the long steps, which say nothing of the knee, would choose it.
+        fits.append((np.abs(terms @ rates / seconds - 1).sum(), knee, rates.tolist()))
     _, knee, (*own, served_step, served_stream) = min(fits)
     costs = Costs(**dict(zip(TERMS, own, strict=True)))
     return replace(
@@ -83,12 +84,12 @@ def _fit(terms: Array, seconds: Array) -> Array:
     """Least squares on relative error. Steps are weighted by predicted time, since a few long ones dominate a run."""
     scale = seconds
     for _ in range(4):
-        rates = _non_negative(terms / np.sqrt(scale)[:, None], np.minimum(seconds, STALL * scale) / np.sqrt(scale))
+        rates = non_negative(terms / np.sqrt(scale)[:, None], np.minimum(seconds, STALL * scale) / np.sqrt(scale))
         scale = np.maximum(terms @ rates, seconds.min())
     return rates
 
 
-def _non_negative(terms: Array, targets: Array) -> Array:
+def non_negative(terms: Array, targets: Array) -> Array:
     norms = np.linalg.norm(terms, axis=0)
     kept = norms > 0
     while True:

@@ -76,37 +76,70 @@ class GpuSpec(NamedTuple):
     memory: float
 
 
-EFFICIENCY = 0.8  # about what the best engines' published figures reach
-GPUS = {"h100": GpuSpec(3.0e12, 798e12, 80 * 2**30)}
-BUILT_IN = {f"{model}-{gpu}": (model, gpu) for model in ("llama-3.2-1b", "llama-3.1-8b") for gpu in GPUS}
+GPUS = {"h100": GpuSpec(3.35e12, 989e12, 80 * 2**30)}  # from the data sheet
+# Fitted by benchmarks/h100_profile.py to what release 0.1.0 measured in bfloat16, with the limits that it had there.
+MEASURED = Profile(
+    name="llama-3.1-8b-h100",
+    source="fitted",
+    costs=Costs(
+        step=0.000971,
+        weights=0.00536,
+        token=2.09e-05,
+        generating=3.36e-06,
+        generation_read=4.76e-08,
+        shared_read=3.92e-09,
+        context=3.36e-06,
+        context_pair=1.68e-09,
+    ),
+    limits=replace(AMPLE, max_batch_size=1024, max_seq_len=131072, kv_cache_tokens=475808),
+)
+BUILT_IN = ("llama-3.2-1b-h100", MEASURED.name)
 
 
-def computed_profile(name: str, model: ModelConfig, gpu: GpuSpec, efficiency: float = EFFICIENCY) -> Profile:
-    """A 16-bit model that reaches the share `efficiency` of the GPU's peak rates."""
-    bytes_per_s, flops = efficiency * gpu.bytes_per_s, efficiency * gpu.flops
-    head = model.width * model.vocab_size
-    layers = model.parameters - (1 if model.tied else 2) * head
-    mixers, layout = [layer.mixer for layer in model.layers], model.cache_layout
-    kv_bytes = sum(4 * kept.shape.kv_heads * kept.shape.head_dim for mixer in mixers for kept in mixer.keeps)
+def computed_profile(name: str, model: ModelConfig, gpu: GpuSpec, efficiency: float | None = None) -> Profile:
+    """A 16-bit model at the share `efficiency` of the GPU's peak rates. By default, each cost has an H100's share."""
+    layout = model.cache_layout
     cache_tokens = int((0.9 * gpu.memory - 2 * model.parameters) / (2 * layout.token_elements))
     if cache_tokens < AMPLE.block_size:
         raise InflightError(f"The weights of {name} leave no memory for a KV cache: choose a larger GPU.")
-    costs = Costs(
-        weights=2 * (layers + head) / bytes_per_s,
-        token=2 * layers / flops,
-        generating=2 * head / flops,
-        generation_read=kv_bytes / bytes_per_s,
-        context=2 * head / flops,
-        context_pair=sum(mixer.pair_flops for mixer in mixers) / flops,
-    )
+    least, known = _least_costs(model, gpu), _shape("llama-3.1-8b")
+    if efficiency:
+        costs = Costs(**{term: cost / efficiency for term, cost in least.items()})
+    else:
+        theirs, measured = _least_costs(known, GPUS["h100"]), asdict(MEASURED.costs)
+        slower = {term: cost / theirs[term] for term, cost in least.items()}
+        slower |= {"step": len(model.layers) / len(known.layers), "shared_read": slower["context_pair"]}
+        costs = Costs(**{term: measured[term] * factor for term, factor in slower.items()})
     limits = replace(AMPLE, max_seq_len=model.max_positions, kv_cache_tokens=cache_tokens, windows=layout.windows)
     return Profile(name=name, source="computed", costs=costs, limits=limits)
 
 
+def _shape(name: str) -> ModelConfig:
+    return load_config(ModelSettings(model=name, random_weights=True))
+
+
+def _least_costs(model: ModelConfig, gpu: GpuSpec) -> dict[str, float]:
+    """At the GPU's peak rates."""
+    head = model.width * model.vocab_size
+    layers = model.parameters - (1 if model.tied else 2) * head
+    mixers = [layer.mixer for layer in model.layers]
+    kv_bytes = sum(4 * kept.shape.kv_heads * kept.shape.head_dim for mixer in mixers for kept in mixer.keeps)
+    return {
+        "weights": 2 * (layers + head) / gpu.bytes_per_s,
+        "token": 2 * layers / gpu.flops,
+        "generating": 2 * head / gpu.flops,
+        "generation_read": kv_bytes / gpu.bytes_per_s,
+        "context": 2 * head / gpu.flops,
+        "context_pair": sum(mixer.pair_flops for mixer in mixers) / gpu.flops,
+    }
+
+
 def load_profile(name: str) -> Profile:
+    if name.lower() == MEASURED.name:
+        return MEASURED
     if name.lower() in BUILT_IN:
-        model, gpu = BUILT_IN[name.lower()]
-        return computed_profile(name.lower(), load_config(ModelSettings(model=model, random_weights=True)), GPUS[gpu])
+        model, _, gpu = name.lower().rpartition("-")
+        return computed_profile(name.lower(), _shape(model), GPUS[gpu])
     try:
         saved = json.loads(Path(name).read_bytes())
         if saved.pop("version") != VERSION:

@@ -26,7 +26,7 @@ def test_policies_are_compared_in_one_table_with_a_log_each(tmp_path):
 
 
 def test_a_computed_profile_is_labelled_and_a_refused_row_is_reported(tmp_path):
-    result = simulate(tmp_path, rows_of("A(4,1) B(200000,1)"))
+    result = simulate(tmp_path, rows_of("A(4,1) B(200000,1)"), "--profile", "llama-3.2-1b-h100")
     assert "computed, not measured" in result.stdout
     assert "failed as refused" in result.stdout and "maximum context length" in result.stdout
 

@@ -1,17 +1,22 @@
 import json
 import random
 from dataclasses import asdict, replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from inflight import InflightError, SamplingParams
+from inflight.check.h100 import STEPS, THROUGHPUT
 from inflight.cli.main import app
 from inflight.engine.build import LoopSettings, build_loop
+from inflight.engine.cost import fit
 from inflight.engine.cost.fit import fit_costs
-from inflight.engine.cost.model import Costs, Profile, load_profile
-from inflight.engine.loop import Grammars
+from inflight.engine.cost.model import MEASURED, Costs, Profile, load_profile
+from inflight.engine.cost.runner import CostRunner, VirtualClock
+from inflight.engine.loop import Grammars, Loop
 from inflight.scheduler.request import Request
 from inflight.scheduler.step_time import Work
 from tests.scheduler.harness import drain, run_rows, tokens_of
@@ -32,7 +37,51 @@ def test_a_computed_profile_agrees_with_the_arithmetic_of_llama_8b(tmp_path):
     assert profile.costs.seconds(Work(generating=1)) == pytest.approx(15.01e9 / 3e12, rel=0.01)  # its weights' bytes
     assert profile.costs.generation_read == pytest.approx(128 * 1024 / 3e12)
     assert profile.costs.seconds(Work(context_tokens=8192)) == pytest.approx(8192 * 2 * 6.98e9 / 798e12, rel=0.01)
-    assert made_by(tmp_path, *shape, "--card", "h100").costs == load_profile("llama-3.1-8b-h100").costs
+
+
+def test_a_computed_profile_has_the_efficiency_that_the_h100_had(tmp_path):
+    shape, measured = ("--model", "llama-3.1-8b", "--random-weights"), asdict(MEASURED.costs)
+    assert asdict(made_by(tmp_path, *shape, "--card", "h100").costs) == pytest.approx(measured)
+    half = asdict(made_by(tmp_path, *shape, "--card", "1.675,989,80").costs)
+    assert half == pytest.approx(measured | {name: 2 * measured[name] for name in ("weights", "generation_read")})
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), THROUGHPUT)
+def test_the_default_profile_predicts_the_h100s_throughput(tmp_path, inputs, outputs):
+    row = json.dumps({"prompt_tokens": inputs, "output_tokens": outputs}) + "\n"
+    (path := tmp_path / "wave.jsonl").write_text(row * (475808 // 16 // -(-(inputs + outputs) // 16)))
+    result = json.loads(CliRunner().invoke(app, ["simulate", str(path), "--max-batch-size", "2048", "--json"]).stdout)
+    predicted = result["policies"]["balanced"]["output_tokens_per_s"]
+    assert result["source"] == "fitted" and predicted == pytest.approx(
+        THROUGHPUT[inputs, outputs][0].released, rel=0.07
+    )
+
+
+def test_the_default_profile_predicts_the_h100s_steps():
+    for (count, length, new), (ms, _) in STEPS.items():
+        work = Work(count, count * length) if new == 1 else Work.of(0, 0, [(0, length)] * count)
+        assert MEASURED.costs.seconds(work) == pytest.approx(ms / 1e3, rel=0.1)
+
+
+def test_a_calibration_on_a_gpu_finds_that_products_wait_for_the_weights(monkeypatch):
+    """The times are like an H100's: the knee is soft, a shared prefix costs by the tile, and long steps vary."""
+    rng, clock = random.Random(0), VirtualClock()
+
+    def seconds(work):
+        tokens = work.generating + work.context_tokens
+        ms = np.interp(tokens, [1, 128, 256, 512, 8192], [6.6, 7.2, 8.2, 13.4, 174]) + work.generating * 0.005
+        ms += (work.generation_reads - work.shared_reads) * 4.4e-5 + work.context_pairs * 1.8e-6
+        ms += 2.6 * -(-work.generating // 128) if work.shared_reads else 0
+        return ms / 1e3
+
+    def noisy(work):
+        return seconds(work) * rng.gauss(1, 0.05 if work.context_tokens > 2048 else 0.01)
+
+    monkeypatch.setattr(fit, "Loop", partial(Loop, now=clock.now))
+    costs = fit_costs(fit.calibrate(CostRunner(SimpleNamespace(seconds=noisy), MEASURED.limits, clock, [5]), 1000))
+    assert costs.weights > 128 * costs.token
+    for work in Work(1, 256), Work(237, 237 * 1500), Work(1857, 1857 * 192):
+        assert costs.seconds(work) == pytest.approx(seconds(work), rel=0.1)
 
 
 def test_a_computed_profile_ignores_no_flag(tmp_path):
