@@ -13,7 +13,7 @@ from inflight.cli.options import refuse_unused, with_settings
 from inflight.engine.cost.model import MEASURED, SOURCES, CostSettings, Profile
 from inflight.errors import InflightError
 from inflight.models.settings import ModelSettings
-from inflight.scheduler.policies import load_policy
+from inflight.scheduler.policies import load_policy, split_policies
 from inflight.scheduler.settings import SchedulingSettings
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def simulate(
     from inflight.bench.workloads.files import read_workload
 
     profile = settings.cost_profile() or MEASURED
-    policies = [name.strip() for name in str(settings.policy).split(",")]
+    policies = split_policies(str(settings.policy))
     logs = {name: _log_of(settings.step_log, name) if len(policies) > 1 else settings.step_log for name in policies}
     for name, log in logs.items():  # a mistake in one should not wait for the others to run
         if policies.count(name) > 1:

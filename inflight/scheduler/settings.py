@@ -68,8 +68,9 @@ class SchedulingSettings(Settings):
     block_size: int | None = setting(None, "Tokens in a KV block. Default: by backend.", minimum=1)
     policy: str | Policy | type = setting(
         "balanced",
-        "balanced, guaranteed-no-evict, max-utilization, static-batch, prefill-first, stall-free, shortest-first, "
-        "cache-aware, fair, deadline, or your own as FILE.py:CLASS.",
+        "balanced, guaranteed-no-evict, max-utilization (or fcfs), static-batch, prefill-first, stall-free, "
+        "shortest-first, mlfq, cache-aware, fair, deadline, or your own as FILE.py:CLASS. "
+        "Arguments follow in parentheses: mlfq(quantum=4).",
     )
     chunking: Chunking = setting("fcfs", "How contexts share a step's tokens.")
     prefix_cache: bool = setting(True, "Share full blocks between prompts that begin alike.")

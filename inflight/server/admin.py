@@ -15,7 +15,11 @@ class SchedulerBody(Body):
     """The scheduler judges the settings that are not listed here, and suggests the right name for a wrong one."""
 
     model_config = ConfigDict(extra="allow")
-    policy: str | None = Field(None, pattern=r"^[\w-]+$", description="A registered name, never a path.")
+    policy: str | None = Field(
+        None,
+        pattern=r"^[\w-]+(\([\w =.,+-]{0,200}\))?$",
+        description="A registered name, never a path. Its arguments may be numbers, True, False or None.",
+    )
     max_num_tokens: int | None = None
     max_batch_size: int | None = None
 

@@ -1,9 +1,13 @@
 """The policies by name: ours, and those that installed packages register."""
 
+import ast
 import importlib.util
+import re
 import sys
+from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 from inflight.errors import InflightError
 from inflight.scheduler.policies.balanced import Balanced
@@ -11,7 +15,7 @@ from inflight.scheduler.policies.cache_aware import CacheAware
 from inflight.scheduler.policies.classic import GuaranteedNoEvict, MaxUtilization, PrefillFirst, StaticBatch
 from inflight.scheduler.policies.deadline import Deadline
 from inflight.scheduler.policies.fair import Fair
-from inflight.scheduler.policies.shortest_first import ShortestFirst
+from inflight.scheduler.policies.preemptive import Mlfq, ShortestFirst
 from inflight.scheduler.policies.stall_free import StallFree
 from inflight.scheduler.policy import Policy
 from inflight.settings import suggestion
@@ -26,6 +30,7 @@ BUILT_IN: dict[str, type[Policy]] = {
     "prefill-first": PrefillFirst,
     "stall-free": StallFree,
     "shortest-first": ShortestFirst,
+    "mlfq": Mlfq,
     "cache-aware": CacheAware,
     "fair": Fair,
     "deadline": Deadline,
@@ -43,10 +48,14 @@ def policy_name(policy: str | Policy | type) -> str:
 
 
 def load_policy(policy: str | Policy | type) -> Policy:
-    """From a name, `file.py:Class`, a class or an object."""
+    """From a class, an object, a name or `file.py:Class`. The last two may end in arguments: `mlfq(quantum=4)`."""
+    arguments: dict[str, Any] = {}
     try:
-        found = _find(policy) if isinstance(policy, str) else policy
-        made = found() if isinstance(found, type) and issubclass(found, Policy) else found
+        if isinstance(policy, str) and (call := re.fullmatch(r"(.+)\(([^()]*)\)", policy)):
+            found, arguments = _find(call[1].strip()), _arguments(call[2])
+        else:
+            found = _find(policy) if isinstance(policy, str) else policy
+        made = found(**arguments) if isinstance(found, type) and issubclass(found, Policy) else found
     except InflightError:
         raise
     except Exception as error:
@@ -54,6 +63,21 @@ def load_policy(policy: str | Policy | type) -> Policy:
     if not isinstance(made, Policy):
         raise InflightError(f"The policy {policy_name(policy)} must be a subclass of inflight.Policy.")
     return made
+
+
+def split_policies(text: str) -> list[str]:
+    """At the commas that are not between a policy's arguments."""
+    return [each.strip() for each in re.split(r",(?![^()]*\))", text)]
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    with suppress(SyntaxError, ValueError):
+        match ast.parse(f"policy({text})", mode="eval").body:
+            case ast.Call(args=[], keywords=keywords):
+                named = {each.arg: ast.literal_eval(each.value) for each in keywords if each.arg}
+                if len(named) == len(keywords):
+                    return named
+    raise InflightError(f"Cannot read the policy's arguments ({text}): give names and plain values, as in (quantum=4).")
 
 
 def _find(name: str) -> object:

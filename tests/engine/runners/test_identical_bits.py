@@ -45,9 +45,9 @@ def requests():
     ]
 
 
-def run(runner, requests, budget=512, **settings):
+def run(runner, requests, budget=512, seats=8, **settings):
     loop = Loop(SchedulingSettings(**settings), runner)
-    loop.reconfigure({"max_num_tokens": budget})
+    loop.reconfigure({"max_num_tokens": budget, "max_batch_size": min(seats, budget)})
     for request in random.Random(budget).sample(requests, len(requests)):
         loop.add(request)
     said = {request.id: [] for request in requests}
@@ -70,6 +70,7 @@ def alone(runner, requests):
     [
         ({"policy": "balanced"}, "cached_tokens"),
         ({"policy": "max-utilization", "prefix_cache": False, "budget": 21, "chunking": "equal"}, "pauses"),
+        ({"policy": "mlfq(quantum=2)", "seats": 1}, "pauses"),
         ({"policy": "prefill-first", "budget": 7}, "cached_tokens"),
         ({"policy": "guaranteed-no-evict", "speculate": "ngram"}, "accepted_draft_tokens"),
         ({"policy": "guaranteed-no-evict", "speculate": "ngram", "depth": 2}, "accepted_draft_tokens"),
