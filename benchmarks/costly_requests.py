@@ -34,6 +34,14 @@ def generation_cases() -> dict[str, tuple[str, list[dict]]]:
     deep = functools.reduce(lambda inner, _: [inner], range(150), [0] * 3_000_000)
     echo = {"prompt": list(range(100, 8100)), "echo": True, "logprobs": 20, "max_tokens": 1}
     stops = [f"{at:04}" * 256 for at in range(128)]
+    words = [f"{at} " * 7 + "a" * (at % 4) for at in range(128)]
+    turns = [{"role": role, "content": PROSE[:700]} for role in ("user", "assistant") * 5000]
+    pairs = {f"p{at}": {"$ref": "#/$defs/a"} for at in range(7000)}
+    referring = {"name": "f", "strict": True, "parameters": {"properties": pairs, "$defs": {"a": {"const": 1}}}}
+    wide = {"name": "f", "strict": True, "parameters": {"properties": {f"p{at}": {} for at in range(20_000)}}}
+    chain = "root ::= r0\n" + "".join(f"r{at} ::= r{at + 1}\n" for at in range(2050)) + 'r2050 ::= "a"'
+    results = [{"role": "user", "content": [{"type": "tool_result", "content": "a"}] * 9900}] * 5
+    calling = [{"role": "assistant", "tool_calls": [{"id": f"c{at}", "function": {"name": "f"}} for at in range(5)]}]
     return {
         # This one goes first, so that the others meet a KV cache that has taken all its memory.
         "n 128 for 300 tokens": (CHAT, [HELLO | {"n": 128, "max_tokens": 300, "ignore_eos": True}]),
@@ -49,6 +57,22 @@ def generation_cases() -> dict[str, tuple[str, list[dict]]]:
         "8 million prompt tokens": (TEXT, [{"prompt": [[7] * 4000] * 16, "n": 128, "max_tokens": 1}]),
         "a million biases": (CHAT, [HELLO | {"n": 128, "logit_bias": dict.fromkeys(range(8192), 1)}]),
         "128 long stops, n 128": (CHAT, [HELLO | {"n": 128, "stop": stops}]),
+        "128 bad words, n 128": (CHAT, [HELLO | {"n": 128, "bad_words": words}]),
+        "a million allowed tokens": (CHAT, [HELLO | {"n": 128, "allowed_token_ids": list(range(8192))}]),
+        "prompt_logprobs, the most allowed": (
+            TEXT,
+            [{"prompt": list(range(100, 844)), "prompt_logprobs": 20, "max_tokens": 1, "n": 128}],
+        ),
+        "8 million token ids returned": (
+            TEXT,
+            [{"prompt": [[7] * 4000] * 16, "n": 128, "max_tokens": 1, "return_token_ids": True}],
+        ),
+        "GBNF of 2,000 rules": (CHAT, [HELLO | {"grammar": chain}]),
+        "a tool of 7,000 references": (CHAT, [HELLO | {"tools": [{"function": referring}]}]),
+        "a tool of 20,000 parameters": (CHAT, [HELLO | {"tools": [{"function": wide}]}]),
+        "50,000 calls sent back": (CHAT, [{"messages": HELLO["messages"] + calling * 9999}]),
+        "49,500 results": ("/v1/messages/count_tokens", [{"messages": results}]),
+        "10,000 turns, truncated": ("/v1/responses", [{"input": turns, "truncation": "auto", "max_output_tokens": 2}]),
         "1.3 million emoji": (TEXT, [{"prompt": "😀" * 1_300_000}]),
         "tokenize the most allowed": ("/tokenize", [{"prompt": "!a" * 249_000}]),
         "10,000 messages": (CHAT, [{"messages": [{"role": "system", "content": PROSE[:700]}] * 10_000}]),

@@ -14,7 +14,7 @@ import aiohttp
 import uvloop
 
 
-async def stream(http: aiohttp.ClientSession, number: int, tokens: int) -> tuple[float, int, int]:
+async def stream_chat(http: aiohttp.ClientSession, number: int, tokens: int) -> tuple[float, int, int]:
     """Seconds to the first chunk, chunks with text, and tokens. Every chunk is parsed."""
     body = {"messages": [{"role": "user", "content": f"Tell me story number {number}."}], "max_tokens": tokens}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -27,7 +27,22 @@ async def stream(http: aiohttp.ClientSession, number: int, tokens: int) -> tuple
     return first - start, chunks, chunk["usage"]["completion_tokens"]
 
 
-async def main(url: str, streams: int, tokens: int, step_time: float) -> dict:
+async def stream_messages(http: aiohttp.ClientSession, number: int, tokens: int) -> tuple[float, int, int]:
+    """The same, in Anthropic's protocol."""
+    body = {"messages": [{"role": "user", "content": f"Tell me story number {number}."}], "max_tokens": tokens}
+    start, first, chunks = time.perf_counter(), None, 0
+    async with http.post("/v1/messages", json=body | {"stream": True}, raise_for_status=True) as reply:
+        async for line in reply.content:
+            if line.startswith(b"data: {"):
+                first, event = first or time.perf_counter(), json.loads(line[6:])
+                chunks += event["type"] == "content_block_delta"
+                if event["type"] == "message_delta":
+                    count = event["usage"]["output_tokens"]
+    return first - start, chunks, count
+
+
+async def main(url: str, streams: int, tokens: int, step_time: float, messages: bool) -> dict:
+    stream = stream_messages if messages else stream_chat
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
         added = []
         for number in range(50):
@@ -51,4 +66,5 @@ if __name__ == "__main__":
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--tokens", type=int, default=400)
     parser.add_argument("--step-time", type=float, default=0.02, help="the server's")
+    parser.add_argument("--messages", action="store_true", help="stream from /v1/messages")
     print(json.dumps(uvloop.run(main(**vars(parser.parse_args())))))

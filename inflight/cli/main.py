@@ -6,6 +6,7 @@ from importlib import import_module
 import typer
 
 from inflight.cli.options import StrictCommand
+from inflight.cli.vllm import PastedCommand
 from inflight.errors import InflightError
 
 COMMANDS = ("serve", "chat", "simulate", "profile", "bench", "tune", "explain", "check")
@@ -19,7 +20,9 @@ app = typer.Typer(
     context_settings={"token_normalize_func": lambda token: token.replace("_", "-")},
 )
 for name in COMMANDS:
-    app.command(cls=StrictCommand)(getattr(import_module(f"inflight.cli.{name}"), name))
+    app.command(cls=PastedCommand if name == "serve" else StrictCommand)(
+        getattr(import_module(f"inflight.cli.{name}"), name)
+    )
 
 
 def main() -> None:

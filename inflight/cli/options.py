@@ -20,7 +20,16 @@ from inflight.settings import Settings, base_type, flag
 Command = Callable[..., None]
 CONFIG_OPTION = Annotated[Path | None, typer.Option(help="A YAML file of settings. Flags override it.", metavar="FILE")]
 
-OF_A_REAL_MODEL = ("device", "backend", "dtype", "kv_cache_dtype", "quantization", "batch_invariant", "tp_size")
+OF_A_REAL_MODEL = (
+    "device",
+    "backend",
+    "dtype",
+    "kv_cache_dtype",
+    "quantization",
+    "batch_invariant",
+    "tp_size",
+    "gpu_memory_utilization",
+)
 MAY_BE_EMPTY = ("system", "api_key", "admin_key")  # the server has a message of its own for an empty key
 
 

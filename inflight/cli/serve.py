@@ -10,7 +10,7 @@ from inflight.server.settings import ServerSettings
 
 @with_settings(ServerSettings, argument="model")
 def serve(settings: ServerSettings) -> None:
-    """Serve a model through an OpenAI-compatible API."""
+    """Serve a model through OpenAI's and Anthropic's APIs. vLLM's flags are understood too."""
     listener = bind(settings)
     # This process needs only transformers' tokenizers, which work without torch. That saves 230 MB and 2 seconds.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

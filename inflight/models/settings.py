@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from inflight.errors import InflightError
 from inflight.settings import Settings, setting
 
 
@@ -24,5 +25,11 @@ class ModelSettings(Settings):
     quantization: Literal["int8", "fp8"] | None = setting(
         None, "8-bit weights, made at load: int8 on CPUs, fp8 on GPUs."
     )
+    gpu_memory_utilization: float = setting(1.0, "The share of a GPU's memory that this engine may take.", minimum=0.01)
     batch_invariant: bool = setting(False, "On a GPU, give the same bits under any load. The cpu backend always does.")
     random_weights: bool = setting(False, "Load no weights, for benchmarks. MODEL may then be a built-in shape.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.gpu_memory_utilization > 1:
+            raise InflightError(f"--gpu-memory-utilization must be at most 1, not {self.gpu_memory_utilization:g}.")

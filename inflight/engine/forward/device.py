@@ -1,6 +1,7 @@
 """What differs between a CPU and a GPU for the runner: moving data, waiting, graphs and memory."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
@@ -74,6 +75,10 @@ class Device:
     def free_memory(self) -> int:
         return available_memory()
 
+    def left_of(self, share: float) -> int:
+        """What this process has not yet taken of that share of a GPU's memory."""
+        return sys.maxsize
+
 
 class Cuda(Device):
     """An NVIDIA GPU. All work goes to one stream, so it happens in the order of the calls."""
@@ -135,6 +140,9 @@ class Cuda(Device):
         """Scratch memory that torch has kept counts as used, so after a step this is what was free at its peak."""
         torch.cuda.synchronize()
         return torch.cuda.mem_get_info()[0]
+
+    def left_of(self, share: float) -> int:
+        return int(share * torch.cuda.mem_get_info()[1]) - torch.cuda.memory_reserved()
 
 
 def open_device(kernels: AnyKernels) -> Device:

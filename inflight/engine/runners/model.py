@@ -62,6 +62,7 @@ class ModelRunner:
         self._forward_with_states = self._drafting.forward if self._drafting else None
         self._speculation: Speculation | None = None
         self._launched: tuple[Launched, Tensor, DrawInputs[Tensor], ForwardResult] | None = None
+        self._memory_share = scheduling.gpu_memory_utilization if isinstance(scheduling, ModelSettings) else 1
         self._sampled: tuple[Launched, Action] | None = None
         self._graphs: Graphs | None = None
         try:
@@ -89,7 +90,8 @@ class ModelRunner:
     # Ranks override these three, to agree with each other.
 
     def _free_memory(self) -> int:
-        return self.device.free_memory()
+        free = self.device.free_memory()
+        return min(free, self.device.left_of(self._memory_share)) if self._memory_share < 1 else free
 
     def _block_bytes(self, block_size: int) -> int:
         kernels, layout = self.model.kernels, self.model.cache_layout

@@ -67,7 +67,8 @@ class Answer(Response):
                 self._count(output)
                 outputs[output.index] = output
         ordered = [outputs[index] for index in sorted(outputs)]
-        return await self._off_loop(sum(map(_size, ordered)), lambda: encode(self._view.whole(ordered)))
+        size = sum(_size(each) + self._view.echoes * len(each.prompt_token_ids) for each in ordered)
+        return await self._off_loop(size, lambda: encode(self._view.whole(ordered)))
 
     async def _stream(self) -> AsyncIterator[bytes]:
         try:

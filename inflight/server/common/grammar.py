@@ -13,7 +13,7 @@ from inflight.engine.frontend.formats import Tags, Thinking
 from inflight.engine.grammars.rules import json_rule, text_rule
 from inflight.errors import RequestError
 from inflight.server.common.messages import Function
-from inflight.server.common.tools import COMBINING, Calling, Parameter, schema_of, top_level, types_of, values_of
+from inflight.server.common.tools import COMBINING, Calling, Parameter, referred, schema_of, types_of, values_of
 from inflight.server.http import Json
 
 ANY_TEXT = r"/(?s:.*)/"
@@ -109,12 +109,13 @@ class GrammarWriter:
         return f"{arguments} {self._literal(form.close)}"
 
     def _tagged(self, calling: Calling, root: Json, lenient: bool) -> str:
-        tags, top = calling.format.tags, top_level(root)
+        tags, top = calling.format.tags, referred(root, root) or root
         listed, required = top.get("properties") or {}, top.get("required") or []
         assert tags
         if not (isinstance(listed, dict) and isinstance(required, list)):
             raise RequestError("properties must be an object, and required a list.", code="invalid_schema")
-        if (beyond := top.keys() & _BEYOND_TAGS) and not lenient:
+        beside_reference = set() if top is root else root.keys() & {"properties", "required", *_BEYOND_TAGS} - {"$ref"}
+        if (beyond := top.keys() & _BEYOND_TAGS | beside_reference) and not lenient:
             message = f"This model's format cannot enforce {min(beyond)} beside the parameters: drop it, or strict."
             raise RequestError(message, code="invalid_schema")
         needed, ends = dict.fromkeys(map(str, required)), calling.format.key_ends
@@ -137,9 +138,10 @@ class GrammarWriter:
         return following and following + "?" * optional
 
     def _parameter(self, tags: Tags, root: Json, name: str | None, lenient: bool, key: str) -> str:
+        schema = self._standing_alone(root, name)  # first, since it bounds the cost of following references
         parameter, start = Parameter.of(root, name), f"{self._literal(tags.key)} {key}"
         if not parameter.is_text(enforced=True):
-            value = self._rule(json_rule(self._standing_alone(root, name), lenient))
+            value = self._rule(json_rule(schema, lenient))
             return self._rule(f"{start} {self._literal(tags.json[0])} {value} {self._closing(tags.json[1])}")
         text = " | ".join(_bare_text(case) for case in parameter.cases or () if "string" in types_of(case))
         value = f"{self._literal(tags.text[0])} {self._ending(_without(text, tags.text[1].strip()), tags.text[1])}"

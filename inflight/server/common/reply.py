@@ -20,6 +20,7 @@ T = TypeVar("T")
 Kind = Literal["reasoning", "content", "call", "arguments"]
 Reading = Generator[None, None, T]
 Give = Callable[[str], object]
+LOOKAHEAD = 2048  # characters: what is undecided is read again with each token
 _WORDS = {"True": "true", "False": "false", "None": "null"}  # some templates print values as Python does
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 _SCALAR = regex.compile(f"(?P<null>null)|(?P<boolean>true|false)|(?P<number>{_NUMBER})")
@@ -206,8 +207,13 @@ class ReplyParser:
 
     def _take(self, pattern: str) -> Reading[Any]:
         """The match at this place, if any. A pattern must end with something that has to be there."""
-        match = _compiled(pattern).match
-        while (found := match(self._text, self._at, partial=not self._ended)) and found.partial:
+        while True:
+            end = self._at + LOOKAHEAD
+            found = _compiled(pattern).match(
+                self._text, self._at, end, partial=not self._ended and len(self._text) < end
+            )
+            if not (found and found.partial):
+                break
             yield
         self._at = found.end() if found else self._at
         return found
@@ -230,7 +236,8 @@ class ReplyParser:
         while True:
             found = search(self._text, self._at, partial=not self._ended)
             before = self._text[self._at : found.start() if found else None]
-            before = before.rstrip(" \t\r\n") if trim and (found or not self._ended) else before
+            if trim and (found or not self._ended):
+                before = before[: max(len(before.rstrip(" \t\r\n")), len(before) - LOOKAHEAD // 2)]
             give(before)
             self._at += len(before)
             if self._ended or (found and not found.partial):

@@ -1,9 +1,12 @@
 """What a model's chat template can do, found by trying it, and how a conversation is fitted to that."""
 
+import contextlib
 import hashlib
 import inspect
 import itertools
 import json
+import sys
+import time
 from collections.abc import Iterator, Sequence
 
 from inflight.engine.frontend.formats import FORMATS, HERMES, THINK, THINKINGS, CallFormat
@@ -22,6 +25,7 @@ To call one, write its name and arguments as JSON between tags, like this:
 {example}"""
 FREE_VARIABLES = {"add_generation_prompt", "continue_final_message", "documents"}
 MAX_INDENTATION = 1 << 22  # levels of nesting, summed over all values
+MANY_TURNS, MAX_RENDER_SECONDS = 2000, 10  # watching the time triples it, so a shorter conversation goes unwatched
 _USER = {"role": "user", "content": "Hi"}
 
 
@@ -81,7 +85,9 @@ class Template:
             place = int(turns[0]["role"] == "system")
             turns = [*merged([*turns[:place], {"role": "system", "content": text}], "system"), *turns[place:]]
         _check_bulk([turns, variables])
-        return self._frontend.render(turns, variables)
+        is_long = len(turns) + sum(len(each.tool_calls) for each in messages) > MANY_TURNS
+        with _within_time() if is_long else contextlib.nullcontext():
+            return self._frontend.render(turns, variables)
 
     def _native(self, message: Message, form: CallFormat) -> Json:
         def known_as(call_id: str) -> str:  # Mistral's templates insist on nine characters
@@ -110,6 +116,29 @@ class Template:
         elif self.thinking.headers and "reasoning_content" in turn:
             turn["thinking"] = turn["reasoning_content"]
         return turn
+
+
+class _OutOfTime(BaseException):
+    """No Exception, so that nothing takes it for the template's refusal and tries again."""
+
+
+@contextlib.contextmanager
+def _within_time() -> Iterator[None]:
+    """For some templates, such as Gemma 4's, time grows with the square of the turns. Jinja has no limit of its own."""
+    deadline, before = time.thread_time() + MAX_RENDER_SECONDS, sys.gettrace()
+
+    def on_each_call(*_: object) -> None:
+        if time.thread_time() > deadline:
+            raise _OutOfTime
+
+    sys.settrace(on_each_call)
+    try:
+        yield
+    except _OutOfTime:
+        message = f"The chat template takes over {MAX_RENDER_SECONDS} s for this conversation: send fewer turns."
+        raise RequestError(message, "messages", "context_length_exceeded") from None
+    finally:
+        sys.settrace(before)
 
 
 def _exchange(arguments: Json | str, remark: str = "", thought: str = "") -> Messages:

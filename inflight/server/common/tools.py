@@ -98,7 +98,8 @@ class Parameter(NamedTuple):
 
     @classmethod
     def of(cls, root: Json, name: str | None) -> "Parameter":
-        pending, cases, plain = [schema_of(root, name)], [], True
+        cases: list[Json] = []
+        pending, plain = [schema_of(root, name)], True
         for each in itertools.islice(pending, MAX_CASES):  # it grows meanwhile, without end if a $ref is circular
             case = each if isinstance(each, dict) else {}
             limits = case.keys() & {"type", "enum", "const", "minLength", "maxLength", *COMBINING}
@@ -107,7 +108,7 @@ class Parameter(NamedTuple):
             inner = [referred(root, case)] if "$ref" in case else case.get("anyOf") or case.get("oneOf")
             if isinstance(inner, list):
                 pending += inner[: MAX_CASES + 1]
-            else:
+            elif not any(case is other for other in cases):
                 cases.append(case)
         if len(pending) > MAX_CASES:
             return cls(ALL_TYPES, None)
@@ -118,19 +119,14 @@ class Parameter(NamedTuple):
         return self.types - {"null"} == {"string"} and (self.cases is not None or not enforced)
 
 
-def top_level(root: Json) -> Json:
-    """A recursive model's schema is only a reference."""
-    return {key: value for key, value in root.items() if key != "$ref"} | referred(root, root)
-
-
 def schema_of(root: Json, name: str | None) -> Any:
-    """Of a parameter, or of any that is not listed."""
-    listed = (top := top_level(root)).get("properties")
+    """Of a parameter, or of any that is not listed. A recursive model's root is only a reference."""
+    listed = (top := referred(root, root) or root).get("properties")
     return listed[name] if isinstance(listed, dict) and name in listed else top.get("additionalProperties", True)
 
 
 def referred(root: Json, schema: Json) -> Json:
-    start, *steps = unquote(str(schema.get("$ref"))).split("/")
+    start, *steps = unquote(target[:1024] if isinstance(target := schema.get("$ref"), str) else "").split("/")
     found: Any = root if start == "#" else None
     for step in steps:
         found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from inflight.server.common.bodies import object_so_far
 from inflight.server.common.conversation import Chat, Turn
 from inflight.server.common.messages import Message
 from inflight.server.common.reply import Part
+from inflight.server.common.template import MAX_RENDER_SECONDS
 from inflight.server.common.view import View
 from inflight.server.http import Json, event, new_id
 from inflight.server.openai.errors import error_body
@@ -23,6 +25,7 @@ ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "metadata"
 def fitting_turn(chat: Chat, body: ResponsesBody) -> Turn:
     """With `truncation`, a conversation that is too long loses its oldest turns, until there is room for an answer."""
     messages, limit = body.turns(), chat.frontend.limits.max_seq_len
+    deadline = time.thread_time() + 2 * MAX_RENDER_SECONDS
 
     def since(cut: int) -> Sequence[Message]:
         """Instructions stay, and so does the user's turn that the rest answers."""
@@ -31,6 +34,8 @@ def fitting_turn(chat: Chat, body: ResponsesBody) -> Turn:
         return [each for place, each in enumerate(messages) if place >= cut or place == asking or each.role in stays]
 
     def length(cut: int) -> float:
+        if time.thread_time() > deadline:
+            raise RequestError("The input takes too long to truncate: send fewer items.", "input", "limit_exceeded")
         try:
             return len(chat.frontend.encode(chat.turn(body, since(cut)).text, special_tokens=False))
         except RequestError as error:
@@ -119,9 +124,8 @@ class ResponsesView(View):
     def _add(self, part: Part) -> None:
         if part.kind == "arguments" and "input" in (item := self._items[-1]):
             self._arguments += part.text
-            text = next((each for each in object_so_far(self._arguments).values() if isinstance(each, str)), "")
-            if new := text[len(item["input"]) :]:
-                item["input"] = text
+            if new := self._input("")[len(item["input"]) :]:
+                item["input"] += new
                 self._emit_within("custom_tool_call_input.delta", delta=new)
             return
         if part.kind == "arguments":
@@ -134,6 +138,9 @@ class ResponsesView(View):
         if kind := TEXT_KINDS.get(part.kind):
             self._items[-1]["content"][0]["text"] += part.text
             self._emit_within(f"{kind.part['type']}.delta", content_index=0, delta=part.text, **kind.event_extras)
+
+    def _input(self, default: str) -> str:
+        return next((each for each in object_so_far(self._arguments).values() if isinstance(each, str)), default)
 
     def _begin(self, part: Part) -> None:
         self._open = part.kind
@@ -163,6 +170,7 @@ class ResponsesView(View):
             if self._open == "reasoning":
                 self._reasoning_tokens = len(self.frontend.tokenizer.encode(part["text"], special_tokens=False))
         elif "input" in item:
+            item["input"] = self._input(self._arguments)  # if they are broken, let the tool say so
             self._emit_within("custom_tool_call_input.done", input=item["input"])
         else:
             self._emit_within("function_call_arguments.done", name=item["name"], arguments=item["arguments"])

@@ -18,10 +18,12 @@ from inflight.check.correctness import checked_step
 from inflight.check.host import generating_loop
 from inflight.check.subject import FP8
 from inflight.engine.forward import graphs
+from inflight.engine.forward.device import Cuda
 from inflight.engine.loop import Grammars, Loop
 from inflight.engine.runners import model as model_runner
 from inflight.engine.runners.model import ModelRunner
 from inflight.engine.runners.selftest import verify_kernels
+from inflight.engine.runners.settings import RunnerSettings
 from inflight.errors import InflightError
 from inflight.kernels.gpu import plan
 from inflight.kernels.gpu.backend import TritonKernels
@@ -305,6 +307,15 @@ def test_the_cache_is_sized_by_what_is_free_after_the_largest_step(tiny_model, m
     device.free_memory = lambda: (1 << 20) - 1024 * largest[0] - 16384 * largest[1]
     limits = ModelRunner(model, SchedulingSettings(max_num_tokens=256, max_batch_size=16), device).limits
     assert limits.blocks == (1 << 19) * 3 // 4 // model.cache_layout.block_bytes(model.kernels, 16)
+
+
+def test_the_cache_stays_within_the_given_share_of_a_gpus_memory(tiny_model, monkeypatch):
+    device, model = Lagging(), model_of(tiny_model)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (3 << 20, 4 << 20))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 1 << 20)
+    device.free_memory, device.left_of = lambda: 3 << 20, lambda share: Cuda.left_of(device, share)
+    limits = ModelRunner(model, RunnerSettings(gpu_memory_utilization=0.5, max_batch_size=16), device).limits
+    assert limits.blocks == (1 << 20) * 3 // 4 // model.cache_layout.block_bytes(model.kernels, 16)
 
 
 def test_running_out_of_memory_at_the_start_says_what_to_lower(tiny_model):

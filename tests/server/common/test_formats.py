@@ -10,6 +10,7 @@ from llguidance import LLMatcher
 
 from inflight import RequestError
 from inflight.engine.frontend.formats import FORMATS, markers_among
+from inflight.server.common import template
 from inflight.server.openai.chat import ChatBody
 from tests.server.common.families import END, FAMILIES, Speaker
 from tests.server.support import HELLO
@@ -200,6 +201,20 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(speaker):
         matcher_of(speaker, turn_of(speaker, tools=[*TOOLS, {"function": function}]))
         with pytest.raises(RequestError, match=r"The tool odd: .*(look-around|list\[str\])"):
             turn_of(speaker, tools=[{"function": function | {"strict": True}}])
+
+
+def test_a_template_whose_time_explodes_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(template, "MAX_RENDER_SECONDS", 0.05)
+    speaker = Speaker(tmp_path, "{% for m in messages %}" * 2 + "{% if m.role %}{% endif %}" + "{% endfor %}" * 2)
+    with pytest.raises(RequestError, match="send fewer"):
+        turn_of(speaker, HELLO * 2001)
+
+
+def test_references_cannot_multiply_a_schema_without_bound(tmp_path):
+    parameters = {"properties": {f"p{at}": {"$ref": "#/$defs/a"} for at in range(999)}, "$defs": {"a": {"const": "a"}}}
+    tools = [{"function": {"name": "f", "strict": True, "parameters": parameters}}]
+    with pytest.raises(RequestError, match="passes"):
+        turn_of(Speaker(tmp_path, FAMILIES["qwen-xml"].template()), tools=tools)
 
 
 def test_a_special_token_is_a_marker_only_beside_its_familys_opening():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from inflight.engine.frontend.formats import FORMATS, THINK, THINKINGS
 from inflight.server.common.messages import Function
-from inflight.server.common.reply import ReplyParser
+from inflight.server.common.reply import LOOKAHEAD, ReplyParser
 from inflight.server.common.tools import Calling
 
 FUNCTION = Function(name="f", parameters={"properties": {"a": {"type": "array"}, "s": {"type": ["string", "null"]}}})
@@ -70,6 +70,15 @@ def test_calls_are_read_as_models_really_write_them(name, text):
 def test_a_list_may_be_written_as_python_prints_it():
     text = f"<function=f><parameter=a>{[{'k': None}, 'é🦜' + chr(10), chr(34) + chr(39)]}</parameter></function>"
     assert json.loads(parse(text, "qwen-xml")[1][1]) == {"a": [{"k": None}, "é🦜\n", "\"'"]}
+
+
+@pytest.mark.parametrize("start", ["", "<think>a", "<tool_call>", "<function=f>", "<function=f><parameter=a>['"])
+def test_endless_white_space_is_not_held_back_for_ever(start):
+    text = start + " " * 9000 + "</think><function=f></function>"
+    assert parse([text[at : at + 100] for at in range(0, len(text), 100)], "qwen-xml") == parse([text], "qwen-xml")
+    parser = ReplyParser(THINK, Calling(FORMATS["qwen-xml"], {"f": FUNCTION}, False, True))
+    parser.feed(start + " " * 9000, False)
+    assert len(parser._text) - parser._at <= LOOKAHEAD
 
 
 def test_harmony_may_remark_and_think_again_before_it_calls():
