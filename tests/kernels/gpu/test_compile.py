@@ -1,10 +1,11 @@
-"""The kernels compile to sound code for each GPU, on the newest Triton and on the oldest that is allowed."""
+"""The kernels compile to sound code for each GPU, on the installed Triton and on the oldest that is allowed."""
 
 import json
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,8 @@ def test_every_kernel_compiles_and_fits(reports, release, gpu):
     )
     context = next(row for row in part["rows"] if row["kernel"].startswith("attention 128"))
     assert context["matrix_instruction"] == ("wgmma" if gpu == "sm_90" else "mma")
-    assert all(row["triton"].startswith("3.6.") == (release == "oldest") for row in part["rows"])
+    (used,) = {row["triton"] for row in part["rows"]}
+    assert used.startswith("3.6.") if release == "oldest" else used == version("triton").partition("+")[0]
 
 
 @pytest.mark.parametrize(
