@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import resource
 from pathlib import Path
 
@@ -30,6 +31,11 @@ def cpu_quota() -> float:
     """How many cores' worth of time a container grants; infinite without a limit."""
     limits = (_numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for group in _groups("cpu"))
     return min((each[0] / each[1] for each in limits if len(each) == 2), default=math.inf)
+
+
+def cache_folder() -> Path:
+    """Where compiled code and tuned tiles are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inflight")
 
 
 def allow_many_connections() -> None:

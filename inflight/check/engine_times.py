@@ -1,6 +1,7 @@
 """The engine's speed on random weights, beside transformers', the ceilings, and on an H100 the published figures."""
 
 import random
+import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from inflight.check import h100
 from inflight.check.correctness import checked_step
 from inflight.check.subject import Ceilings, Rows, Subject, measure_ceilings
 from inflight.engine.cost.fit import calibrate, fit_costs, median_error
@@ -17,8 +19,11 @@ from inflight.engine.cost.model import Profile
 from inflight.engine.loop import Loop
 from inflight.engine.runners.model import ModelRunner
 from inflight.engine.sampling.masks import Masks
+from inflight.kernels.backends import free_memory
+from inflight.kernels.synthetic import Span, SyntheticBatches
 from inflight.models.config import load_config
 from inflight.models.decoder import Decoder
+from inflight.models.layers.cache import CacheSize
 from inflight.models.loading import load_model
 from inflight.models.shapes import SHAPES
 from inflight.params import SamplingParams
@@ -26,17 +31,17 @@ from inflight.scheduler.request import Request
 from inflight.scheduler.settings import SchedulingSettings
 from inflight.scheduler.step import Step, StepResult
 
-# By input and output length, for Llama 3.1 8B on an H100: TensorRT-LLM's published output tokens a second, and our
-# target. The first pair is at 16 bits (its release 0.15), and the second at FP8 (1.0).
-H100 = {
-    (128, 128): ((16117, 18000), (28312, 32300)),
-    (2048, 128): ((1972, 2100), (3450, 3950)),
-    (1000, 1000): ((7721, 8300), (15220, 16000)),
-    (128, 2048): ((9894, 11400), (22714, 22800)),
-    (2048, 2048): ((4371, 4700), (9305, 9400)),
-}
 CPU_WORKLOADS = {(128, 32): 16, (448, 16): 4}  # with their requests
 SOLO = 128, 32
+WAVES = 4  # of sustained load
+# By words in a kernel's name: ours, cuBLAS's and CUTLASS's.
+KERNEL_KINDS = {
+    "attention": "attention_kernel",
+    "norm and rounding": "norm_kernel",
+    "activation": "activation_kernel",
+    "products": "few_tokens|matmul|grouped|gemm|gemv|nvjet|cutlass|splitK",
+    "other": "",
+}
 
 
 class TimedEngine:
@@ -105,6 +110,11 @@ class TimedRunner:
         return float(sum(spans[1::2]) / sum(spans))
 
 
+def _beside(subject: Subject, figures: h100.Figures) -> dict[str, Any]:
+    comparable = subject.gpu and subject.settings.model == "llama-3.1-8b" and "H100" in torch.cuda.get_device_name()
+    return figures.columns() if comparable else {}
+
+
 def latency(subject: Subject, profile: Path) -> Rows:
     ceilings, (inputs, outputs) = measure_ceilings(subject), SOLO
     start = time.perf_counter()
@@ -113,7 +123,8 @@ def latency(subject: Subject, profile: Path) -> Rows:
     yield {"figure": "seconds from loading to a first token", "ours": time.perf_counter() - start}
     first, last = engine.run([engine.tokens(inputs)], outputs + 1)
     floor = engine.least_seconds(ceilings, 1, 0, 1)
-    yield {"figure": "ms a token, one request", "ours": 1e3 * (last - first) / outputs, "floor": 1e3 * floor}
+    known = _beside(subject, h100.MS_A_TOKEN[bool(subject.settings.quantization)])
+    yield {"figure": "ms a token, one request", "ours": 1e3 * (last - first) / outputs, "floor": 1e3 * floor, **known}
     if subject.gpu:
         timed = TimedRunner(engine.runner)
         engine.run([engine.tokens(128) for _ in range(256)], 64, timed)
@@ -132,36 +143,75 @@ def sharing(subject: Subject) -> Rows:
     from inflight.kernels.gpu.device import find_gpu
 
     model = load_model(subject.settings)
-    for once in True, False:
+    rates = []
+    for once in False, True:
         kernels = TritonKernels(model.kernels.options, replace(find_gpu(subject.device), shares_prefixes=once))
         settings = SchedulingSettings(max_num_tokens=256, max_batch_size=64, kv_cache_tokens=1 << 15)
         engine = TimedEngine(replace(model, kernels=kernels), settings)
         prefix = engine.tokens(min(4096, engine.runner.limits.max_seq_len // 2))
         first, last = engine.run([prefix + engine.tokens(4) for _ in range(64)], 129)
-        yield {"prefix": len(prefix), "read once": once, "output tokens/s": 64 * 128 / (last - first)}
+        rates.append(64 * 128 / (last - first))
+        gain = {"gain": rates[-1] / rates[0], **_beside(subject, h100.SHARING_GAIN)} if once else {}
+        yield {"prefix": len(prefix), "read once": once, "output tokens/s": rates[-1], **gain}
 
 
-def throughput(subject: Subject, variant: str) -> Rows:
-    """One wave of as many requests as the cache holds, which is far fewer than the published runs had."""
+def steps(subject: Subject) -> Rows:
+    """The ms of a forward pass, and by torch's profiler those of each kind of kernel."""
+    for variant, changes in subject.precisions().items() if subject.triton else ():
+        model = load_model(replace(subject.settings, **changes))
+        for (count, length, new), released in h100.STEPS.items():
+            batches = SyntheticBatches([Span(length - new, new)] * count, 16, subject.device)
+            needed = batches.blocks * model.cache_layout.block_bytes(model.kernels, 16)
+            if length <= model.max_positions and needed < 0.9 * free_memory(subject.device):
+                before = released[bool(model.kernels.options.quantization)]
+                row = {"variant": variant, "step": f"{'contexts ' * (new > 1)}{count} x {length}"}
+                yield row | _step_times(subject, model, batches, count) | {"8B on an H100, 0.1.0": before or ""}
+        del model
+
+
+def _step_times(subject: Subject, model: Decoder, batches: SyntheticBatches, count: int) -> dict[str, float]:
+    cache = model.cache_layout.allocate(model.kernels, CacheSize(16, batches.blocks, count))
+    for stored in (each for pool in cache[: len(model.cache_layout.shapes)] for each in pool.keys + pool.values):
+        stored.copy_(torch.randn_like(stored, dtype=torch.float16))  # zeros would let the GPU run faster
+    batch = batches.step(groups=len(cache))
+    batch = replace(batch, output_rows=batch.query_starts[1:] - 1)
+
+    def forward() -> None:
+        model.logits(model.forward(batch, cache))
+
+    times = {"whole": 1e3 * subject.seconds(forward, model.kernels)} | dict.fromkeys(KERNEL_KINDS, 0.0)
+    with torch.profiler.profile() as profiler:
+        forward()
+        torch.cuda.synchronize()
+    for event in profiler.events():
+        if event.device_type == torch.profiler.DeviceType.CUDA:
+            kind = next(kind for kind, words in KERNEL_KINDS.items() if re.search(words, event.name))
+            times[kind] += event.time_range.elapsed_us() / 1e3
+    return times
+
+
+def throughput(subject: Subject, variant: str, waves: int = 1) -> Rows:
+    """A wave is as many requests as the cache holds. Several waves, of the first workload, are queued at once."""
     if variant not in subject.precisions():
         return
     ceilings, model = measure_ceilings(subject), replace(subject.settings, **subject.precisions()[variant])
     engine = TimedEngine(load_model(model), SchedulingSettings(max_batch_size=2048 if subject.gpu else None))
     limits, quantized = engine.runner.limits, bool(engine.model.kernels.options.quantization)
-    comparable = subject.gpu and subject.settings.model == "llama-3.1-8b" and "H100" in torch.cuda.get_device_name()
-    for inputs, outputs in H100 if subject.gpu else CPU_WORKLOADS:
+    for inputs, outputs in list(h100.THROUGHPUT if subject.gpu else CPU_WORKLOADS)[: 1 if waves > 1 else None]:
         if inputs + outputs > limits.max_seq_len:
             continue
         fitting = min(limits.max_batch_size, limits.blocks // -(-(inputs + outputs) // limits.block_size))
         requests = fitting if subject.gpu else CPU_WORKLOADS[inputs, outputs]
-        seconds = engine.run([engine.tokens(inputs) for _ in range(requests)], outputs)[1]
-        published = H100[inputs, outputs][quantized] if comparable else ()
+        free = engine.runner.device.free_memory()
+        seconds = engine.run([engine.tokens(inputs) for _ in range(waves * requests)], outputs)[1] / waves
+        taken = free - engine.runner.device.free_memory()
         yield {
             "input / output": f"{inputs} / {outputs}",
-            "requests": requests,
+            "requests": waves * requests,
             "output tokens/s": requests * outputs / seconds,
             "ceiling": requests * outputs / engine.least_seconds(ceilings, requests, inputs, outputs),
-            **dict(zip(("TensorRT-LLM, published", "target"), published, strict=False)),
+            **(_beside(subject, h100.THROUGHPUT[inputs, outputs][quantized]) if subject.gpu else {}),
+            **({"MiB free before": free >> 20, "MiB taken": taken >> 20} if subject.gpu and waves > 1 else {}),
         }
 
 

@@ -20,10 +20,6 @@ from inflight.models.decoder import Decoder
 # Sequences and their length.
 GPU_GENERATION, CPU_GENERATION = ((1, 32768), (64, 2048), (256, 1024), (1024, 256)), ((1, 4096), (32, 512))
 GPU_CONTEXTS, CPU_CONTEXTS = ((64, 128), (4, 2048), (1, 8192)), ((4, 128), (1, 1024))
-# Rows, columns, warps and stages that might beat the usual tiles.
-WIDE_TILES = (128, 64, 8, 7), (128, 128, 8, 3), (128, 128, 8, 5), (64, 64, 4, 5), (64, 64, 4, 3), (128, 32, 8, 7)
-NARROW_TILES = (16, 64, 4, 3), (16, 32, 4, 5), (16, 32, 2, 5), (16, 32, 2, 7), (16, 128, 4, 3), (16, 128, 8, 5)
-TILE_CASES = [Span(4160, 1, 4096)] * 64, [Span(0, 2048)] * 4, [Span(1023, 1)] * 256
 
 
 def attention(subject: Subject) -> Rows:
@@ -31,11 +27,11 @@ def attention(subject: Subject) -> Rows:
     yield {"case": "ceilings", "GB/s": ceilings.bytes_per_s / 1e9, "TFLOP/s": ceilings.flops / 1e12}
     for variant, changes in subject.precisions().items():
         model = subject.one_layer(**changes)
-        shape, token_bytes = _shape(model), model.cache_layout.block_bytes(model.kernels, 16) / 16
+        shape, token_bytes = cache_shape(model), model.cache_layout.block_bytes(model.kernels, 16) / 16
         cases = [(count, length, 1) for count, length in (GPU_GENERATION if subject.gpu else CPU_GENERATION)]
         cases += [(count, length, length) for count, length in (GPU_CONTEXTS if subject.gpu else CPU_CONTEXTS)]
         for count, length, queries in cases:
-            seconds = _attend(subject, model, [Span(length - queries, queries)] * count)
+            seconds = attention_seconds(subject, model, [Span(length - queries, queries)] * count)
             read = count * length * token_bytes / seconds
             flops = 2 * count * length * (queries + 1) * shape.heads * shape.head_dim / seconds
             yield {
@@ -48,13 +44,13 @@ def attention(subject: Subject) -> Rows:
             }
 
 
-def _shape(model: Decoder) -> CacheShape:
+def cache_shape(model: Decoder) -> CacheShape:
     return replace(model.cache_layout.shapes[0], block_size=model.kernels.block_size)
 
 
-def _attend(subject: Subject, model: Decoder, spans: Sequence[Span]) -> float:
+def attention_seconds(subject: Subject, model: Decoder, spans: Sequence[Span]) -> float:
     kernels, checks = model.kernels, ReferenceChecks(model.kernels)
-    shape = _shape(model)
+    shape = cache_shape(model)
     layer = Attention(layer=0, scale=shape.head_dim**-0.5)  # with no window, like the rates and torch's times beside it
     batches = SyntheticBatches(spans, shape.block_size, subject.device)
     cache = kernels.allocate(shape, batches.blocks)
@@ -67,7 +63,7 @@ def _attend(subject: Subject, model: Decoder, spans: Sequence[Span]) -> float:
 
 def _torch_attention(subject: Subject, model: Decoder, count: int, length: int, queries: int) -> dict[str, Any]:
     """The times of torch's own attention, on tensors that are not paged."""
-    shape, dtype = _shape(model), ReferenceChecks(model.kernels).activations
+    shape, dtype = cache_shape(model), ReferenceChecks(model.kernels).activations
     sizes = (shape.heads, queries), (shape.kv_heads, length), (shape.kv_heads, length)
     q, k, v = (torch.randn((count, *size, shape.head_dim), dtype=dtype, device=subject.device) for size in sizes)
     work = partial(functional.scaled_dot_product_attention, q, k, v, is_causal=queries > 1, enable_gqa=True)
@@ -81,36 +77,6 @@ def _torch_attention(subject: Subject, model: Decoder, count: int, length: int, 
                 continue
             times[name] = subject.seconds(work) * 1e6
     return times
-
-
-def tiles(subject: Subject) -> Rows:
-    """Attention with other tile shapes, and without the reading of a shared prefix once."""
-    if not subject.triton:
-        return
-    from triton.runtime.errors import OutOfResources
-
-    from inflight.kernels.gpu.backend import TritonKernels
-    from inflight.kernels.gpu.device import TileShape, find_gpu
-    from inflight.kernels.gpu.tiles import usual_tiles
-
-    gpu = find_gpu(subject.device)
-    sharing, context, generation = TILE_CASES
-    for variant, changes in subject.precisions().items():
-        model = subject.one_layer(**changes)
-        wide, narrow = usual_tiles(gpu, _shape(model), model.kernels.options)
-        trials = [
-            (f"64 sharing 4096, read once: {on}", sharing, replace(gpu, shares_prefixes=on)) for on in (True, False)
-        ]
-        for tile in wide, *(TileShape(*each) for each in WIDE_TILES):
-            trials.append((f"context 4 x 2048, {tuple(tile)}", context, replace(gpu, tiles=(tile, narrow))))
-        for tile in narrow, *(TileShape(*each) for each in NARROW_TILES):
-            trials.append((f"generation 256 x 1024, {tuple(tile)}", generation, replace(gpu, tiles=(wide, tile))))
-        for case, spans, other in trials:
-            try:
-                seconds = _attend(subject, replace(model, kernels=TritonKernels(model.kernels.options, other)), spans)
-            except OutOfResources:
-                continue
-            yield {"case": case, "variant": variant, "us": seconds * 1e6}
 
 
 def products_and_sampling(subject: Subject) -> Rows:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from inflight.check import correctness, engine_times, host, kernel_times
+from inflight.check import correctness, engine_times, h100, host, kernel_times, options
 from inflight.check.subject import Rows, Subject
 from inflight.errors import InflightError
 from inflight.models.config import load_config
@@ -42,17 +42,29 @@ def run_part(name: str, settings: ModelSettings, profile: Path, scratch: Path) -
         "device": describe,
         "twins": correctness.against_reference,
         "model": correctness.against_transformers,
+        "families": correctness.families,
+        "sampling": options.sampling,
+        "targets": lambda _: h100.targets(),
         "attention": kernel_times.attention,
         "products": kernel_times.products_and_sampling,
         "latency": partial(engine_times.latency, profile=profile),
         "throughput": partial(engine_times.throughput, variant="as set"),
         "fp8": partial(engine_times.throughput, variant="fp8"),
+        "sustained": partial(engine_times.throughput, variant="as set", waves=engine_times.WAVES),
+        "steps": engine_times.steps,
         "sharing": engine_times.sharing,
-        "tiles": kernel_times.tiles,
+        "tiles": _tiles,
         "host": host.host_time,
         "transformers": engine_times.baseline,
     }
     return parts[name](_subject(settings, scratch))
+
+
+def _tiles(subject: Subject) -> Rows:
+    if subject.triton:
+        from inflight.check.tuning import tiles  # imports Triton
+
+        yield from tiles(subject)
 
 
 def _subject(settings: ModelSettings, scratch: Path) -> Subject:

@@ -95,12 +95,13 @@ class Ceilings:
 
 
 def measure_ceilings(subject: Subject) -> Ceilings:
-    """Peak bandwidth and FLOP/s, from torch's own copy and matrix product. A CPU tries float32 and bfloat16."""
-    side, size = (8192, 1 << 30) if subject.gpu else (1024, 1 << 28)
-    source, target = torch.zeros((2, size // 4), device=subject.device)
-    dtypes = [torch.bfloat16] if subject.gpu else [torch.bfloat16, torch.float32]
+    """FLOP/s are those of torch's matrix product, for which a CPU tries float32 and bfloat16."""
+    side, dtypes = (8192, [torch.bfloat16]) if subject.gpu else (1024, [torch.bfloat16, torch.float32])
     matrices = [torch.randn((side, side), dtype=dtype, device=subject.device) for dtype in dtypes]
-    return Ceilings(
-        bytes_per_s=2 * size / subject.seconds(lambda: target.copy_(source)),
-        flops=2 * side**3 / min(subject.seconds(partial(torch.mm, each, each.T)) for each in matrices),
-    )
+    flops = 2 * side**3 / min(subject.seconds(partial(torch.mm, each, each.T)) for each in matrices)
+    if subject.gpu:  # from the memory's clock and width, since attention reads faster than torch copies
+        from triton.testing import get_dram_gbps
+
+        return Ceilings(1e9 * get_dram_gbps(subject.device.index), flops)
+    source, target = torch.zeros((2, 1 << 26))
+    return Ceilings(2 * source.nbytes / subject.seconds(lambda: target.copy_(source)), flops)

@@ -16,18 +16,23 @@ from inflight.models.settings import ModelSettings
 
 # The most important first, with the share of the whole time that each may take.
 PARTS = {
-    "device": 0.2,
-    "twins": 0.25,
-    "model": 0.25,
-    "attention": 0.15,
-    "products": 0.15,
-    "latency": 0.25,
-    "sharing": 0.15,
-    "host": 0.15,
-    "throughput": 0.45,
-    "transformers": 0.15,
-    "fp8": 0.45,
-    "tiles": 0.2,
+    "device": 0.1,
+    "targets": 0.1,
+    "twins": 0.2,
+    "model": 0.2,
+    "sampling": 0.1,
+    "attention": 0.1,
+    "products": 0.1,
+    "latency": 0.15,
+    "steps": 0.15,
+    "sharing": 0.1,
+    "host": 0.1,
+    "throughput": 0.25,
+    "fp8": 0.25,
+    "sustained": 0.15,
+    "families": 0.4,
+    "transformers": 0.1,
+    "tiles": 0.25,
 }
 RunPart = Callable[[str, ModelSettings, Path, Path], Iterator[dict[str, Any]]]
 

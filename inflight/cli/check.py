@@ -34,7 +34,7 @@ def check(
     out: Annotated[Path, typer.Option(help="Where to write the results. A cost profile goes beside them.")] = Path(
         "check.json"
     ),
-    seconds: Annotated[float, typer.Option(min=1, max=86400, help="Stop after this long.")] = 460,
+    seconds: Annotated[float, typer.Option(min=1, max=86400, help="Stop after this long.")] = 1200,
 ) -> None:
     """Test the kernels and the engine on this device, then time them. It needs no download."""
     if compile and only:

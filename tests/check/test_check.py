@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from triton.runtime.errors import OutOfResources
 
-from inflight.check import engine_times, host, kernel_times, parts, subject
+from inflight.check import correctness, engine_times, h100, host, kernel_times, options, parts, subject, tuning
 from inflight.check.correctness import TOLERANCES
 from inflight.check.subject import Ceilings, Subject
 from inflight.check.supervisor import PartResult, supervise
@@ -20,10 +21,14 @@ from inflight.cli.main import app
 from inflight.engine.forward import graphs
 from inflight.engine.runners import model as model_runner
 from inflight.errors import InflightError
+from inflight.kernels.gpu import tiles
 from inflight.kernels.gpu.backend import TritonKernels
 from inflight.kernels.gpu.device import Interpreter
+from inflight.kernels.interface import KernelOptions
 from inflight.kernels.reference import ReferenceKernels
-from inflight.kernels.synthetic import Span
+from inflight.kernels.reference_checks import ReferenceChecks
+from inflight.kernels.synthetic import Span, SyntheticBatches
+from inflight.models.config import read_config
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.scheduler import Scheduler
 from tests.support import save_tiny_model
@@ -110,23 +115,37 @@ def test_a_wrong_engine_is_found_against_transformers(tiny_model, tmp_path, monk
     assert [row["faults"] for row in parts.run_part("model", settings, tmp_path, tmp_path)] == ["wrong"]
 
 
-@pytest.mark.parametrize(
-    ("part", "count"),
-    [
-        ("attention", 5),
-        ("products", 12),
-        ("tiles", 32),
-        ("latency", 4),
-        ("sharing", 2),
-        ("fp8", 1),
-    ],
-)
-def test_the_timings_that_only_a_gpu_reaches_run_to_their_end(tiny_model, tmp_path, monkeypatch, part, count):
+def test_every_family_has_a_small_config_that_is_served():
+    for name in correctness.family_names():
+        assert len(read_config(correctness.small_config(name).to_dict()).layers) == 2, name
+
+
+def test_a_family_that_is_wrong_is_found_against_transformers(tmp_path, monkeypatch):
+    attend = ReferenceKernels.attend
+    monkeypatch.setattr(ReferenceKernels, "attend", lambda k, qkv, a, plan: attend(k, qkv, replace(a, window=0), plan))
+    monkeypatch.setattr(correctness, "family_names", lambda: ["mistral", "qwen3_moe", "bert"])
+    monkeypatch.setattr(correctness, "CPU_REQUESTS", 2)
+    rows = parts.run_part("families", ModelSettings(backend="reference"), tmp_path, tmp_path)
+    assert [row["faults"] for row in rows] == ["wrong", "", ""]
+
+
+def test_a_sampling_option_that_is_ignored_is_found(tmp_path, monkeypatch):
+    sample = ReferenceKernels.sample
+    monkeypatch.setattr(
+        ReferenceKernels, "sample", lambda k, logits, draw: sample(k, logits, replace(draw, top_p=draw.top_p**0))
+    )
+    monkeypatch.setattr(options, "PROMPTS", 2)
+    rows = list(parts.run_part("sampling", ModelSettings(backend="reference"), tmp_path, tmp_path))
+    assert [row["option"] for row in rows if row["faults"]] == ["top_p"] and len(rows) == 8
+
+
+@pytest.fixture
+def rehearse(tiny_model, tmp_path, monkeypatch):
     """A rehearsal, in which no kernel runs and the figures mean nothing."""
     event = SimpleNamespace(record=lambda: None, elapsed_time=lambda other: 1.0)
     cuda = {"get_device_capability": (9, 0), "get_device_name": "H100", "Event": event, "synchronize": None}
     for name, result in cuda.items():
-        monkeypatch.setattr(torch.cuda, name, lambda *arguments, result=result, **options: result)
+        monkeypatch.setattr(torch.cuda, name, lambda *arguments, result=result, **named: result)
     monkeypatch.setattr(Subject, "gpu", True)
     monkeypatch.setattr(Interpreter, "launch", lambda *arguments, **constants: None)
     monkeypatch.setattr(TritonKernels, "sample", host.FreeKernels.sample)
@@ -136,14 +155,59 @@ def test_the_timings_that_only_a_gpu_reaches_run_to_their_end(tiny_model, tmp_pa
     monkeypatch.setattr(graphs, "BUCKETS", (2048,))
     for cases in "GPU_CONTEXTS", "GPU_GENERATION":
         monkeypatch.setattr(kernel_times, cases, ((40, 300),))
-    monkeypatch.setattr(kernel_times, "TILE_CASES", [[Span(20, 2)]] * 3)
-    monkeypatch.setattr(engine_times, "H100", {(8, 4): ((1, 2), (3, 4)), (2048, 128): ()})
+    monkeypatch.setattr(h100, "THROUGHPUT", {(8, 4): h100.THROUGHPUT[128, 128], (2048, 128): ()})
+    monkeypatch.setattr(h100, "STEPS", {(3, 40, 1): (1, None), (2, 40, 40): (1, 2), (1, 1 << 20, 1): ()})
+    monkeypatch.setattr(engine_times, "WAVES", 2)
     for module in subject, model_runner:
         monkeypatch.setattr(module, "open_device", lambda kernels: host.NoGpu())
     for module in kernel_times, engine_times:
         monkeypatch.setattr(module, "measure_ceilings", lambda subject: Ceilings(3e12, 8e14))
-    profile = tmp_path / "profile.json"
-    rows = list(parts.run_part(part, ModelSettings(model=tiny_model, backend="triton"), profile, tmp_path))
+    settings = ModelSettings(model=tiny_model, backend="triton")
+    return lambda part: list(parts.run_part(part, settings, tmp_path / "profile.json", tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("part", "count"),
+    [("attention", 5), ("products", 12), ("latency", 4), ("steps", 4), ("sharing", 2), ("fp8", 1), ("sustained", 1)],
+)
+def test_the_timings_that_only_a_gpu_reaches_run_to_their_end(rehearse, tmp_path, part, count):
+    rows = rehearse(part)
     assert len(rows) == count
     assert all(0 <= value < math.inf for row in rows for value in row.values() if isinstance(value, float))
-    assert profile.exists() == (part == "latency")
+    assert (tmp_path / "profile.json").exists() == (part == "latency")
+
+
+def test_later_starts_use_the_fastest_tiles_that_were_right(rehearse, tmp_path, monkeypatch, caplog):
+    wrong, too_large, fastest = tiles.CANDIDATES["context"][3:]
+    gpu, shapes = Interpreter(90, 4, name="Some GPU"), []
+
+    def error(checks, shape, layer):
+        shapes.append(shape)
+        if layer.window and too_large in checks.kernels.gpu.tiles:
+            raise OutOfResources(2, 1, "shared memory")
+        return 2 * (wrong in checks.kernels.gpu.tiles)
+
+    def seconds(subject, model, spans):
+        context, generation = model.kernels.gpu.tiles
+        return {wrong: 1, too_large: 1, fastest: 2}.get(context, 100) - (generation.warps == 2)  # which is only noise
+
+    def planned(gpu, **changes):
+        kernels = TritonKernels(KernelOptions(device=torch.device("cpu"), dtype=torch.float16, **changes), gpu)
+        batch = SyntheticBatches([Span(0, 20)], 16, kernels.options.device).step()
+        return [launch.tile for launch in kernels.plan(batch, kernels.allocate(shapes[0], 3)).attention[0]]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tuning, "find_gpu", lambda device: gpu)
+    monkeypatch.setattr(tuning, "attention_seconds", seconds)
+    monkeypatch.setattr(ReferenceChecks, "attention", error)
+    monkeypatch.setattr(Subject, "precisions", lambda self: {"as set": {"dtype": "float16"}})
+    rows = rehearse("tiles")
+    assert [row["tile"] for row in rows if row.get("faults")] == [str(tuple(wrong))]
+    usual = planned(replace(gpu, name="Another GPU"))
+    assert planned(gpu) == [usual[0], fastest] != usual
+    assert fastest not in planned(gpu, batch_invariant=True) + planned(gpu, kv_cache_dtype="fp8")
+    for damaged in "", '{"context": [1, 2, 3, 4], "generation": [16, 32, 2, 5]}':
+        Path(rows[-1]["in"]).write_text(damaged)
+        tiles._read_tiles.cache_clear()
+        assert planned(gpu) == usual
+    assert caplog.text.count("are not used") == 2

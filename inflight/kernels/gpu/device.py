@@ -38,6 +38,7 @@ class Gpu:
     capability: int  # 90 for sm_90
     processors: int
     elements: int = 2048  # that a program of an elementwise kernel takes
+    name: str = ""  # under which its tuned tiles are kept
     # These two are for `inflight check` to time the alternatives.
     shares_prefixes: bool = True
     tiles: tuple[TileShape, TileShape] | None = None  # for contexts and generation, in place of the usual ones
@@ -66,4 +67,4 @@ def find_gpu(device: torch.device) -> Gpu:
     if triton.knobs.runtime.interpret:
         raise InflightError("TRITON_INTERPRET is set, so the kernels would not run on the GPU: unset it.")
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count, name=properties.name)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from inflight.kernels.batch import Batch
 from inflight.kernels.gpu.device import Gpu, TileShape
-from inflight.kernels.gpu.tiles import rounds_queries, usual_tiles
+from inflight.kernels.gpu.tiles import chosen_tiles, rounds_queries
 from inflight.kernels.interface import CacheShape, KernelOptions
 
 SHORT = 8  # an entry of this many tokens or fewer, such as one with drafts, counts as generation
@@ -59,7 +59,7 @@ class AttentionPlanner:
         self, gpu: Gpu, batch: Batch, tables: Tensor, window: int, shape: CacheShape, options: KernelOptions
     ) -> None:
         self.gpu, self.batch, self.tables, self.window, self.shape = gpu, batch, tables, window, shape
-        self.wide, self.narrow = gpu.tiles or usual_tiles(gpu, shape, options)
+        self.wide, self.narrow = gpu.tiles or chosen_tiles(gpu, shape, options)
         self.batch_invariant, self.fp8_queries = options.batch_invariant, rounds_queries(gpu, shape, options)
         crowded = shape.head_dim > 128 and options.kv_cache_dtype == "fp8"  # a second loop would spill registers
         self.unmasked = not options.batch_invariant and not crowded

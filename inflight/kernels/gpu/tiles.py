@@ -1,12 +1,19 @@
 """Tile shapes: one table by card and case, and those that `inflight check --only tiles` found to be faster here."""
 
+import json
+import logging
+import re
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import triton
 
+from inflight.host import cache_folder
 from inflight.kernels.gpu.device import Gpu, TileShape
 from inflight.kernels.interface import CacheShape, KernelOptions
+from inflight.records import writing
 
 # By compute capability and case. Those of 90 were timed on an H100, with heads of 128. Those of 0 are for any card,
 # and are chosen to fit its registers and shared memory. A limit on registers makes a kernel spill a little, but lets
@@ -26,6 +33,16 @@ TILES = {
     (0, "float32"): TileShape(16, 32, 8, 2),  # which has no tensor cores
     (0, "float32, large heads"): TileShape(16, 16, 8, 2),
 }
+_CONTEXTS = (
+    (128, 64, 8, 3, 128),
+    (128, 64, 8, 5),
+    (128, 128, 8, 3),
+    (128, 32, 8, 5),
+    (64, 64, 4, 3, 168),
+    (64, 32, 4, 3),
+)
+_GENERATIONS = (16, 32, 1, 5, 200), (16, 32, 2, 5), (16, 32, 4, 5), (16, 64, 2, 5), (16, 64, 4, 3), (16, 128, 4, 3)
+CANDIDATES = {"context": [TileShape(*it) for it in _CONTEXTS], "generation": [TileShape(*it) for it in _GENERATIONS]}
 FEW_TOKENS = 32  # the most that the products' tiles were timed at
 
 
@@ -58,6 +75,40 @@ def usual_tiles(gpu: Gpu, shape: CacheShape, options: KernelOptions) -> Attentio
         return tile._replace(rows=max(tile.rows, group))
 
     return AttentionTiles(*map(look_up, AttentionTiles._fields))
+
+
+def chosen_tiles(gpu: Gpu, shape: CacheShape, options: KernelOptions) -> AttentionTiles:
+    """Tuned, if this GPU has been. `--batch-invariant` never is, since its bits would then depend on a timing."""
+    usual = usual_tiles(gpu, shape, options)
+    return _read_tiles(_tiles_file(gpu, shape, options), usual) if gpu.name and not options.batch_invariant else usual
+
+
+def save_tiles(gpu: Gpu, shape: CacheShape, options: KernelOptions, tiles: AttentionTiles) -> Path:
+    path = _tiles_file(gpu, shape, options)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(tiles._asdict()) + "\n")
+    return path
+
+
+def _tiles_file(gpu: Gpu, shape: CacheShape, options: KernelOptions) -> Path:
+    heads = f"{shape.heads // shape.kv_heads}x{shape.head_dim} blocks of {shape.block_size}"
+    precision = f"{options.dtype} weights {options.quantization} cache {options.kv_cache_dtype}"
+    name = re.sub(r"\W+", "-", f"{gpu.name} triton {triton.__version__} {heads} {precision}".lower())
+    return cache_folder() / "tiles" / f"{name}.json"
+
+
+@cache  # so that a server keeps to the tiles that its start compared with the reference
+def _read_tiles(path: Path, usual: AttentionTiles) -> AttentionTiles:
+    try:
+        saved = json.loads(path.read_bytes())
+        known = {kind: {tile: tile for tile in (own, *CANDIDATES[kind])} for kind, own in usual._asdict().items()}
+        return AttentionTiles(*(known[kind][TileShape(*saved[kind])] for kind in known))
+    except FileNotFoundError:
+        return usual
+    except (OSError, ValueError, TypeError, KeyError):
+        logging.getLogger(__name__).warning("The tiles in %s are not used: run `inflight check --only tiles`.", path)
+        return usual
 
 
 def product_tile(gpu: Gpu, weight: torch.Tensor) -> TileShape | None:

@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -13,6 +12,8 @@ from typing import Any
 import numba
 from llvmlite.binding import get_host_cpu_name
 from numba.core.codegen import get_host_cpu_features
+
+from inflight.host import cache_folder
 
 _enabled = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 FEATURES = frozenset(feature[1:] for feature in _enabled.split(",") if feature.startswith("+"))
@@ -25,8 +26,8 @@ CROSSED = "avx512vnni" in FEATURES and (numba.config.CPU_NAME or get_host_cpu_na
 
 # Numba notices edits to a kernel's own file only, so the cache is keyed on all of kernels/cpu/.
 _SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-_CACHE_HOME = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-CACHE = Path(_CACHE_HOME) / "inflight" / hashlib.sha256(_SOURCE).hexdigest()[:16]
+_CACHE_HOME = Path(numba.config.CACHE_DIR, "inflight") if numba.config.CACHE_DIR else cache_folder()
+CACHE = _CACHE_HOME / hashlib.sha256(_SOURCE).hexdigest()[:16]
 
 # A function that only kernels call. No fast-math anywhere: the order of every sum is the one written.
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
