@@ -11,12 +11,22 @@ import transformers
 
 from inflight import LLM, SamplingParams
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGES, LENGTH = 10, 1024
 PRECISIONS = {"default": {}, "float16": {"dtype": "float16"}, "int8": {"quantization": "int8"}}
 
 
+def prose(name: str) -> torch.Tensor:
+    text = " ".join(" ".join(topics.values()).split())
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
+    return torch.tensor(tokens[: PASSAGES * LENGTH]).view(PASSAGES, LENGTH)
+
+
 def theirs(name: str, passages: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return logprobs_of(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype), passages)
+
+
+def logprobs_of(model: torch.nn.Module, passages: torch.Tensor) -> torch.Tensor:
     with torch.no_grad():
         each = (model(row[None]).logits[0, :-1].float().log_softmax(-1).gather(1, row[1:, None]) for row in passages)
         return torch.cat(list(each))[:, 0]
@@ -34,10 +44,8 @@ def report(label: str, logprobs: torch.Tensor, exact: torch.Tensor) -> None:
 
 
 if __name__ == "__main__":
-    name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    prose = " ".join(" ".join(topics.values()).split())
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(prose, verbose=False).input_ids
-    passages = torch.tensor(tokens[: PASSAGES * LENGTH]).view(PASSAGES, LENGTH)
+    name = sys.argv[1] if len(sys.argv) > 1 else MODEL
+    passages = prose(name)
     exact = theirs(name, passages, torch.float32)
     report("transformers, bfloat16", theirs(name, passages, torch.bfloat16), exact)
     for label, settings in PRECISIONS.items():
