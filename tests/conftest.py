@@ -1,6 +1,8 @@
 import os
+import shutil
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support import save_tiny_model
 
@@ -23,3 +25,21 @@ def tiny_chat_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-chat")
     save_tiny_model(folder, tokenizer=True, max_position_embeddings=2048, tie_word_embeddings=True)
     return str(folder)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on PATH")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page() as page:
+        errors = []
+        page.on("pageerror", errors.append)
+        yield page
+    assert not errors

@@ -40,6 +40,7 @@ class Scheduler:
         self.settings = settings
         self.limits = limits
         self._ceiling = ceiling or limits
+        self._profile = {name: value for name, value in (about or {}).items() if name == "profile"}
         self._first_policy = settings.policy
         self._policy = PolicyGuard(load_policy(settings.policy), lambda error: self._log.policy_error(error))
         self._policy.show(state_of(settings, limits, now, 0, Work()))
@@ -119,7 +120,7 @@ class Scheduler:
         self._policy.observe(StepReport(now - start, work, flight.sequences, tuple(step.counts)))
         if self._drafts:
             self._drafts.observe(work, max(step.drafts.values(), default=0), now - start)
-        self._count(step, now - start)
+        self._count(step, updates, now - start)
         self._log.step(step, start, now - start, flight.paused, gauges)
         return updates
 
@@ -157,10 +158,10 @@ class Scheduler:
         self._log.reconfigure(now, self.describe())
 
     def describe(self) -> dict[str, Any]:
-        """The settings in force, as JSON values."""
+        """The settings in force, as JSON values, and the cost model's name if one stands in for a device."""
         values = {name: getattr(self.settings, name) for name in (*CHANGEABLE, "prefix_cache", "speculate")}
         error = {"policy_error": self._policy.error} if self._policy.error else {}
-        return values | asdict(self.limits) | {"policy": policy_name(self.settings.policy)} | error
+        return values | asdict(self.limits) | {"policy": policy_name(self.settings.policy)} | self._profile | error
 
     def reset_prefix_cache(self) -> None:
         self._pool.forget(self._roster.running + self._roster.leaving)
@@ -262,11 +263,12 @@ class Scheduler:
         blocks = {"blocks_used": pool.blocks - pool.available, "blocks_cached": pool.idle}
         return {"running": len(roster.running), "waiting": roster.waiting, **blocks}
 
-    def _count(self, step: Step, seconds: float) -> None:
+    def _count(self, step: Step, updates: list[Update], seconds: float) -> None:
         totals = self._roster.totals
         totals.step_sequences, totals.step_seconds, totals.failed_steps = len(step.ids), seconds, 0
         totals.step_generation_tokens = sum(step.counts[: step.generating])
         totals.step_context_tokens = sum(step.counts[step.generating :])
+        totals.step_output_tokens = sum([len(each.tokens) for each in updates])
         totals.steps += 1
         totals.generation_tokens += totals.step_generation_tokens
         totals.context_tokens += totals.step_context_tokens

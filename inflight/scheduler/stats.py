@@ -19,6 +19,7 @@ class Stats:
     step_sequences: int = 0
     step_context_tokens: int = 0
     step_generation_tokens: int = 0  # drafts included
+    step_output_tokens: int = 0
     step_seconds: float = 0.0
     # Since the start.
     steps: int = 0

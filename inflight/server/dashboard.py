@@ -43,7 +43,8 @@ def routes(service: Service) -> list[Route]:
         ]
         about = {"model": service.settings.model_names[0], "settings": settings, "policies": policies}
         recent = [_row(stats) | {"age": now - end} for end, stats in steps]
-        return about | {"now": _row(engine.stats), "steps": recent, "answers": answers}
+        latest = _row(engine.stats) | {"refused": service.metrics.refused}
+        return about | {"now": latest, "steps": recent, "answers": answers}
 
     return [Route("GET", "/dashboard", dashboard, on_error=_refusal), Route("GET", "/dashboard/data", dashboard_data)]
 
@@ -63,6 +64,7 @@ def _row(stats: Stats) -> Json:
         "ms": 1000 * stats.step_seconds,
         "context": stats.step_context_tokens,
         "generation": stats.step_generation_tokens,
+        "output": stats.step_output_tokens,
         "running": stats.running,
         "waiting": stats.waiting,
         "cause": stats.queue_cause,

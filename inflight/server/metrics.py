@@ -53,6 +53,7 @@ class Metrics:
         self._responses = Counter("inflight_http_responses", "Responses begun.", ["status"], registry=self._registry)
         # For the dashboard: each answer's end, TTFT, TPOT and waits.
         self.recent: deque[tuple[float, float, float | None, Mapping[WaitCause, float]]] = deque(maxlen=256)
+        self.refused = 0  # requests that found the queue full
         self._uncounted: list[Stats] = []
         engine.watchers.append(self._stepped)
 
@@ -62,6 +63,7 @@ class Metrics:
 
     def responded(self, status: int) -> None:
         self._responses.labels(status).inc()
+        self.refused += status == 429
 
     def finished(self, arrival: float, choice: Choice, last: Output) -> None:
         assert choice.first_token_time and last.timings

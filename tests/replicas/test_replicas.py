@@ -6,9 +6,10 @@ from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from inflight.models.checkpoints.files import open_checkpoint
-from tests.server.support import CHAT, COMPLETIONS, ENDLESS, Server, events_of, wait_for
+from tests.server.support import CHAT, COMPLETIONS, ENDLESS, Server, events_of, sign_in, wait_for
 from tests.support import MODEL
 
 BLOCKS = 1024  # of each replica
@@ -58,6 +59,15 @@ def test_limits_and_metrics_cover_both_and_clients_that_hang_up_free_their_block
         assert server.metric("inflight_kv_cache_blocks_used") >= 4
         server.refusal(COMPLETIONS, 429, prompt="One more")
         assert server.http.get("/admin/scheduler").json()["replicas"] == 2
+    server.wait_until_idle()
+
+
+def test_the_dashboard_adds_up_the_replicas(page, server):
+    page.goto(server.url + "/dashboard")
+    sign_in(page, "key")
+    with server.http.stream("POST", COMPLETIONS, json=ENDLESS):
+        expect(page.locator("#tiles")).to_contain_text("1 of 4")
+        expect(page.locator("#mix rect[fill*=generation]").first).to_be_attached()
     server.wait_until_idle()
 
 

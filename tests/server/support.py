@@ -39,6 +39,11 @@ def wait_for(condition, seconds=60):
     return result
 
 
+def sign_in(page, key):
+    page.fill("#key", key)
+    page.press("#key", "Enter")
+
+
 def events_of(text):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
