@@ -82,8 +82,10 @@ def _subject(settings: ModelSettings, scratch: Path) -> Subject:
 
 
 def describe(subject: Subject) -> Rows:
-    if load_config(subject.settings).head:
+    if (config := load_config(subject.settings)).head:
         raise InflightError(f"{subject.settings.model} is an encoder: name a model that generates, or none.")
+    if config.fallback:
+        raise InflightError(f"{subject.settings.model} runs through transformers: name a native family's, or none.")
     kernels = subject.kernels()
     yield {
         "device": torch.cuda.get_device_name() if subject.gpu else f"CPU, {torch.get_num_threads()} threads",

@@ -30,7 +30,8 @@ def build_loop(
         return Loop(settings, _real_runner(settings, config, on_lost), grammars, about={"model": settings.model})
     defaults = profile.limits
     if profile.source == "fixed":
-        defaults = replace(defaults, max_seq_len=config.max_positions, windows=config.cache_layout.windows)
+        windows = defaults.windows if config.fallback else config.cache_layout.windows
+        defaults = replace(defaults, max_seq_len=config.max_positions, windows=windows)
     # Special tokens and single bytes sit at the ends of a vocabulary, and words between.
     filler = range(config.vocab_size // 8, config.vocab_size // 4)
     runner = CostRunner(
@@ -51,7 +52,7 @@ def _real_runner(settings: LoopSettings, config: ModelConfig, on_lost: Callable[
     from inflight.engine.runners.encoder import EncoderRunner
     from inflight.engine.runners.model import ModelRunner
     from inflight.engine.runners.ranks import Ranks
-    from inflight.models.loading import load_encoder, load_model
+    from inflight.models.loading import load_encoder, load_generator
 
     if settings.acceptance_rate or settings.draft_time:
         raise InflightError("--acceptance-rate and --draft-time are for a cost model: add --step-time or --profile.")
@@ -63,4 +64,4 @@ def _real_runner(settings: LoopSettings, config: ModelConfig, on_lost: Callable[
         return Ranks(settings, config, on_lost)
     if config.head:
         return EncoderRunner(load_encoder(settings, config), settings)
-    return ModelRunner(load_model(settings, config), settings)
+    return ModelRunner(load_generator(settings, config), settings)

@@ -7,11 +7,13 @@ from typing import Self
 from inflight.errors import InflightError
 from inflight.models.checkpoints.files import Checkpoint, open_checkpoint
 from inflight.models.checkpoints.head import Head, read_head
-from inflight.models.checkpoints.values import Values, read_size, require
+from inflight.models.checkpoints.values import Unimplemented, Values, read_size, require
+from inflight.models.fallback.config import FallbackConfig, read_pretrained, refusing, steady_positions
 from inflight.models.families import FAMILIES, GRANITE_MULTIPLIERS, Family
 from inflight.models.layers.cache import CacheLayout
 from inflight.models.layers.experts import EXPERT_KEYS
 from inflight.models.layers.interface import LayerConfig
+from inflight.models.layers.rotary import refuse_hidden_theta
 from inflight.models.settings import ModelSettings
 from inflight.models.shapes import SHAPES
 
@@ -43,15 +45,16 @@ class ModelConfig:
     vocab_size: int
     max_positions: int
     width: int
-    layers: tuple[LayerConfig, ...]
-    norm_eps: float
-    embedding_scale: float
-    logit_scale: float
-    tied: bool  # the output matrix is the embedding
-    logit_softcap: float
+    layers: tuple[LayerConfig, ...] = ()
+    norm_eps: float = 0.0
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    tied: bool = False  # the output matrix is the embedding
+    logit_softcap: float = 0.0
     dtype: str  # of the stored weights
     fp8: bool  # they are stored in 8 bits, with scales
     fp8_blocks: frozenset[tuple[int, ...]]  # the rows and columns that share a scale, if those are not whole
+    fallback: FallbackConfig | None = None  # with one, the layers are transformers', and none is described here
     # For an encoder:
     head: Head | None = None
     first_position: int = 0  # its row in the table of positions
@@ -69,8 +72,9 @@ class ModelConfig:
 
     def shard(self, rank: int, ranks: int) -> Self:
         """One rank's share of each layer."""
-        if self.head:
-            raise InflightError("--tp-size does not split an encoder: use --replicas.")
+        if self.head or self.fallback:
+            what = "an encoder" if self.head else "a model that runs through transformers"
+            raise InflightError(f"--tp-size does not split {what}: use --replicas.")
         for mixer, feed_forward in self.layers:
             if ranks > (most := min(mixer.most_ranks, feed_forward.most_ranks)):
                 raise InflightError(
@@ -87,7 +91,7 @@ def load_config(settings: ModelSettings) -> ModelConfig:
     if settings.model in SHAPES:
         if not settings.random_weights:
             raise InflightError(f"{settings.model} is a built-in shape without weights: add --random-weights.")
-        return read_config(SHAPES[settings.model])
+        return _choose_config(settings, SHAPES[settings.model], None)
     checkpoint = open_checkpoint(settings.model, settings.revision)
     if (checkpoint.folder / "adapter_config.json").exists():
         raise InflightError(
@@ -98,11 +102,47 @@ def load_config(settings: ModelSettings) -> ModelConfig:
     if not stored:
         raise InflightError(f"{settings.model} has no config.json: give a model in the Hugging Face format.")
     try:
-        return read_config(stored, checkpoint)
+        return _choose_config(settings, stored, checkpoint)
     except KeyError as error:
         raise InflightError(f"The config.json of {settings.model} lacks {error}: add it.") from error
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InflightError(f"The config.json of {settings.model} has a malformed value ({error}): mend it.") from error
+
+
+def _choose_config(settings: ModelSettings, stored: Values, checkpoint: Checkpoint | None) -> ModelConfig:
+    family = FAMILIES.get(stored["model_type"])
+    if settings.model_impl == "transformers":
+        return _read_fallback(stored, checkpoint, "--model-impl asks for it.")
+    try:
+        return read_config(stored, checkpoint)
+    except Unimplemented as error:
+        if settings.model_impl == "native" or (family and family.encoder):
+            raise
+        return _read_fallback(stored, checkpoint, str(error).partition(". ")[0] + " natively.")
+
+
+def _read_fallback(stored: Values, checkpoint: Checkpoint | None, reason: str) -> ModelConfig:
+    family = Family(overflows_float16="gemma" in stored["model_type"])
+    # transformers itself checks the last two.
+    values = {**stored, **(stored.get("text_config") or {}), "layer_types": None, "per_layer_config": None}
+    _refuse_unimplemented(family, values)
+    refuse_hidden_theta(values.get("rope_scaling") or {}, values.get("rope_parameters") or {}, values.get("rope_theta"))
+    encoders = [name for name, each in FAMILIES.items() if each.encoder]
+    pretrained = read_pretrained(stored, checkpoint.folder if checkpoint else None, encoders)
+    _require_architecture(family, stored)
+    text = pretrained.get_text_config()
+    with refusing(stored["model_type"]):
+        return ModelConfig(
+            checkpoint=checkpoint,
+            family=family,
+            vocab_size=text.vocab_size,
+            max_positions=steady_positions(text),
+            width=text.hidden_size,
+            dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",
+            fp8=bool(values.get("quantization_config")),
+            fp8_blocks=_fp8_blocks(values.get("quantization_config") or {}),
+            fallback=FallbackConfig(reason, pretrained),
+        )
 
 
 def read_config(stored: Values, checkpoint: Checkpoint | None = None) -> ModelConfig:
@@ -151,16 +191,20 @@ def _architecture(stored: Values) -> str:
 
 
 def _family(stored: Values) -> Family:
-    model_type, architecture = stored.get("model_type"), _architecture(stored)
-    if model_type not in FAMILIES:
-        raise InflightError(
-            f"The architecture {model_type!r} is not supported. Choose a model of type {', '.join(FAMILIES)}."
+    if (model_type := stored["model_type"]) not in FAMILIES:
+        raise Unimplemented(
+            f"The architecture {model_type!r} is not implemented. "
+            f"Drop --model-impl native, or choose a model of type {', '.join(FAMILIES)}."
         )
-    family = FAMILIES[model_type]
+    _require_architecture(FAMILIES[model_type], stored)
+    return FAMILIES[model_type]
+
+
+def _require_architecture(family: Family, stored: Values) -> None:
+    architecture = _architecture(stored)
     if architecture and not architecture.endswith(ENCODERS if family.encoder else DECODERS):
         wanted = "an embedding model or a reranker" if family.encoder else "a causal language model"
         raise InflightError(f"The architecture {architecture} is not supported. Choose {wanted}.")
-    return family
 
 
 def _refuse_unimplemented(family: Family, values: Values) -> None:

@@ -12,8 +12,21 @@ from inflight.models.checkpoints.weights import RandomWeights, StoredWeights, We
 from inflight.models.config import ModelConfig, load_config
 from inflight.models.decoder import Decoder
 from inflight.models.encoder import Encoder
+from inflight.models.interface import Model
 from inflight.models.layers.loader import Loader
 from inflight.models.settings import ModelSettings
+
+
+def load_generator(settings: ModelSettings, config: ModelConfig | None = None) -> Model:
+    """A native family's decoder, or the fallback."""
+    config = config or load_config(settings)
+    if not config.fallback:
+        return load_model(settings, config)
+    from inflight.models.fallback.loading import empty_model, load_fallback, weight_bytes  # takes seconds
+
+    kernels, empty = kernels_for(settings, config), empty_model(config.fallback.pretrained)
+    _, weights = _open_weights(settings, config, kernels, weight_bytes(empty, kernels))
+    return load_fallback(config, empty, kernels, weights)
 
 
 def load_model(settings: ModelSettings, config: ModelConfig | None = None, rank: int = 0, ranks: int = 1) -> Decoder:
@@ -21,6 +34,8 @@ def load_model(settings: ModelSettings, config: ModelConfig | None = None, rank:
     config = config or load_config(settings)
     if config.head:
         raise InflightError(f"{settings.model} is an encoder: choose a model that generates text.")
+    if config.fallback:
+        raise InflightError(f"{settings.model} needs a native family for this. {config.fallback.reason}")
     config = config.shard(rank, ranks)
     kernels = kernels_for(settings, config)
     config, weights = _open_weights(settings, config, kernels)
@@ -64,10 +79,12 @@ def kernels_for(settings: ModelSettings, config: ModelConfig) -> AnyKernels:
     )
 
 
-def _open_weights(settings: ModelSettings, config: ModelConfig, kernels: AnyKernels) -> tuple[ModelConfig, Weights]:
+def _open_weights(
+    settings: ModelSettings, config: ModelConfig, kernels: AnyKernels, needed: float = 0
+) -> tuple[ModelConfig, Weights]:
     """The weights, and the config as they turn out to be. Nothing is downloaded for a model that cannot fit."""
     options = kernels.options
-    needed, free = config.parameters * kernels.weight_bytes, free_memory(options.device)
+    needed, free = needed or config.parameters * kernels.weight_bytes, free_memory(options.device)
     if needed > free:
         smaller = "" if options.quantization else " or --quantization"
         raise InflightError(

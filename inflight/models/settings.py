@@ -11,6 +11,9 @@ from inflight.settings import Settings, setting
 class ModelSettings(Settings):
     model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face name or a folder.")
     revision: str | None = setting(None, "The branch, tag or commit of a Hugging Face model.")
+    model_impl: Literal["auto", "native", "transformers"] = setting(
+        "auto", "Whose layers run. auto takes a native family if there is one, and otherwise transformers'."
+    )
     device: str | None = setting(
         None, "cpu, cuda or cuda:N. Default: INFLIGHT_DEVICE, or else a GPU if there is one.", env="INFLIGHT_DEVICE"
     )

@@ -98,6 +98,8 @@ BUILT_IN = ("llama-3.2-1b-h100", MEASURED.name)
 
 def computed_profile(name: str, model: ModelConfig, gpu: GpuSpec, efficiency: float | None = None) -> Profile:
     """A 16-bit model at the share `efficiency` of the GPU's peak rates. By default, each cost has an H100's share."""
+    if model.fallback:
+        raise InflightError("A model that runs through transformers has no computed profile: fit one with --calibrate.")
     layout = model.cache_layout
     cache_tokens = int((0.9 * gpu.memory - 2 * model.parameters) / (2 * layout.token_elements))
     if cache_tokens < AMPLE.block_size:

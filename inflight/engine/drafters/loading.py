@@ -26,6 +26,8 @@ def load_drafter(name: str, model: Model) -> DraftMethod:
 def read_drafter(name: str, target: ModelConfig) -> Callable[[Decoder], DraftMethod]:
     """Refuses a drafter that does not fit, without reading any weights. The result loads it beside the model."""
     config = load_config(ModelSettings(model=name))
+    if config.fallback or target.fallback:
+        raise InflightError(f"--speculate {name} needs two models of native families: use --speculate ngram.")
     if config.head or not _same_tokenizer(config, target):
         raise InflightError(
             f"{name} cannot draft for this model, since it "

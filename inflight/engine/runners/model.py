@@ -24,7 +24,7 @@ from inflight.errors import InflightError
 from inflight.kernels.interface import Draw
 from inflight.models.interface import Model
 from inflight.models.layers.cache import CacheSize
-from inflight.models.loading import load_model
+from inflight.models.loading import load_generator
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.settings import Limits, SchedulingSettings
 from inflight.scheduler.step import Step, StepResult
@@ -55,7 +55,7 @@ class ModelRunner:
         scheduling: SchedulingSettings,
         device: Device | None = None,
     ) -> None:
-        self.model = load_model(model) if isinstance(model, ModelSettings) else model
+        self.model = load_generator(model) if isinstance(model, ModelSettings) else model
         self.device = device or open_device(self.model.kernels)
         self.depth, self.description = self.device.depth, str(self.model.kernels.options)
         self._drafting = load_drafter(scheduling.speculate, self.model) if scheduling.speculate else None

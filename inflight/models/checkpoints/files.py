@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ SMALL_FILES = [
 ]
 # What a tokenizer is built from where there is no tokenizer.json.
 VOCABULARY_FILES = ["tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "tekken.json"]
+GGUF_NAME = re.compile(r"[-_.]gguf([-_:][^/]*)?$", re.IGNORECASE)  # a file, or a repository and perhaps a variant
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,16 @@ class Checkpoint:
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     folder = Path(model).expanduser()
+    if GGUF_NAME.search(model) and not folder.is_dir():
+        raise InflightError(_no_gguf(model))
     if folder.is_dir():
+        if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")):
+            raise InflightError(_no_gguf(model))
         if revision:
             raise InflightError(f"{model} is a folder, which has no revisions: drop --revision.")
         return Checkpoint(model, folder, on_hub=False)
+    if folder.is_file():
+        raise InflightError(f"{model} is a file: give the folder that holds config.json and the safetensors weights.")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -81,6 +89,13 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
             wanted = [*SMALL_FILES, *VOCABULARY_FILES, "merges.txt"]
             snapshot_download(model, revision=folder.name, allow_patterns=wanted, tqdm_class=silent)
     return Checkpoint(model, folder, on_hub=True)
+
+
+def _no_gguf(model: str) -> str:
+    return (
+        f"GGUF is not supported, and {model} is in that format: give the safetensors model that it was made from, "
+        "with --quantization to make it smaller."
+    )
 
 
 @contextmanager

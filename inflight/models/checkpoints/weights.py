@@ -1,7 +1,8 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
 import re
-from collections.abc import Set
+from collections.abc import Callable, Set
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from inflight.errors import InflightError
-from inflight.kernels.quantized import Quantized
+from inflight.kernels.quantized import Quantized, dequantized
 
 PREFIX = re.compile(r"^(language_model\.|model\.|transformer\.|bert\.|roberta\.)*")
 # Other names for the same tensors, as in the first BERT checkpoints, in Mixtral and in Granite.
@@ -81,6 +82,18 @@ class StoredWeights:
                 f"The checkpoint has {len(unexpected)} unexpected tensor(s), such as {unexpected[0]}: "
                 "use the config.json that was saved with these weights."
             )
+
+    def readers(self) -> dict[str, Callable[[], Tensor]]:
+        """For transformers: a function that reads each tensor, by its name as stored. FP8 is widened to 16 bits."""
+
+        def read(name: str) -> Tensor:
+            tensor = self._read(name)
+            if tensor.is_floating_point() and tensor.dtype.itemsize == 1:
+                return dequantized(self._quantized(name, tensor)).bfloat16()
+            return tensor
+
+        scales = ("weight_scale", "weight_scale_inv")
+        return {key: partial(read, name) for name, (_, key) in self.untaken.items() if not name.endswith(scales)}
 
     def differ(self, *names: str) -> bool:
         """Whether the checkpoint holds both tensors, and they are not equal."""

@@ -34,7 +34,7 @@ class Loader:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Whole, and in a float type."""
-        return dequantized(_finite(name, self.weights.take(name, *shape)))
+        return dequantized(finite(name, self.weights.take(name, *shape)))
 
     def vector(self, name: str, size: int) -> Tensor:
         """In float32, on the device."""
@@ -74,7 +74,7 @@ class Loader:
             (name, weight, bias), first = module, 0
             weight = weight.narrow(1, inputs.start, inputs.size)
             for cut in cuts:
-                weights.append(_finite(name, weight.narrow(0, first + cut.start, cut.size)))
+                weights.append(finite(name, weight.narrow(0, first + cut.start, cut.size)))
                 biases += [] if bias is None else [bias.narrow(0, first + cut.start, cut.size)]
                 first += cut.whole
         bias = torch.cat(biases) if biases else None
@@ -112,7 +112,7 @@ class Loader:
         return torch.cat(parts, out=self._join_buffers.setdefault(key, parts[0].new_empty(0)))
 
 
-def _finite(name: str, weight: Tensor | Quantized) -> Tensor | Quantized:
+def finite(name: str, weight: Tensor | Quantized) -> Tensor | Quantized:
     for tensor in (weight.values.half(), weight.scales) if isinstance(weight, Quantized) else (weight,):
         # The extremes are NaN if any value is, and are found 50 times as fast as `isfinite` of every value.
         if tensor.is_cpu and not all(map(math.isfinite, tensor.aminmax())):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from inflight.errors import InflightError
-from inflight.models.checkpoints.values import Values
+from inflight.models.checkpoints.values import Unimplemented, Values
 
 ORIGINAL = "original_max_position_embeddings"
 
@@ -29,20 +29,24 @@ def read_rotary(values: Values, head_dim: int, sliding: bool, aliases: Mapping[s
     old, new = (of_layer(values.get(key) or {}) for key in ("rope_scaling", "rope_parameters"))
     window = values["max_position_embeddings"]
     rope = {"rope_theta": values["rope_local_base_freq" if local else "rope_theta"], ORIGINAL: window, **(old or new)}
-    if new.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
-        # As when rope_scaling is added by hand to a newer file. transformers would silently lose the model's base.
-        raise InflightError("rope_scaling in config.json hides the rope_theta of rope_parameters: move its keys there.")
+    refuse_hidden_theta(old, new, rope["rope_theta"])
     rope[ORIGINAL] = values.get(ORIGINAL) or rope[ORIGINAL]
     kind = rope.get("rope_type") or rope.get("type", "default")
     kind = aliases.get(kind, kind)
     if kind not in SCALINGS:
-        raise InflightError(
+        raise Unimplemented(
             f"rope_type {kind!r} is not implemented. Choose a model with one of: {', '.join(SCALINGS)}."
         )
     if rope.get("partial_rotary_factor", values.get("partial_rotary_factor")) not in (None, 1):
         raise InflightError("A partial_rotary_factor other than 1 is not implemented. Choose another model.")
     plain = [rope["rope_theta"] ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
     return SCALINGS[kind](plain, rope, window)
+
+
+def refuse_hidden_theta(old: Values, new: Values, theta: float | None) -> None:
+    """As when rope_scaling is added by hand to a newer file. transformers would silently lose the model's base."""
+    if old and "rope_theta" in new and new["rope_theta"] != old.get("rope_theta", theta):
+        raise InflightError("rope_scaling in config.json hides the rope_theta of rope_parameters: move its keys there.")
 
 
 def _stretched(frequency: float, factor: float, share: float) -> float:

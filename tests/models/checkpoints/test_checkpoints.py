@@ -56,7 +56,7 @@ def assert_matches(folder, oracle):
 
 def assert_refused(folder, words, **settings):
     with pytest.raises(InflightError, match=words) as refusal:
-        load_model(ModelSettings(model=str(folder), backend="reference", **settings))
+        load_model(ModelSettings(model=str(folder), backend="reference", model_impl="native", **settings))
     assert "\n" not in str(refusal.value)
 
 
@@ -150,7 +150,7 @@ def test_fp8_weights_are_scaled_by_tensor_row_or_block(tmp_path, monkeypatch, bl
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"model_type": "mamba"}, "'mamba' is not implemented"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "relu2"}, "hidden_act 'relu2'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
@@ -223,6 +223,12 @@ def test_a_cut_or_absent_file_is_named(folder, name, damage, words):
     path = folder / name
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     assert_refused(folder, words)
+
+
+def test_gguf_is_refused_by_name(tmp_path):
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    for model in tmp_path, tmp_path / "model-Q4_K_M.gguf", "someone/Model-GGUF", "someone/Model-GGUF:Q4_K_M":
+        assert_refused(model, "GGUF is not supported")
 
 
 def test_zeros_that_follow_the_models_structure_are_no_damage(tmp_path):
