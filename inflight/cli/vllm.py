@@ -1,5 +1,6 @@
 """vLLM's flags, so that a pasted command line starts. docs/coming-from.md shows this table."""
 
+import contextlib
 import json
 import re
 import sys
@@ -23,7 +24,11 @@ class Rule(NamedTuple):
     to: str | Callable[[str], list[str]] | None = None  # our words, with {} for the value; "" for none; None refuses
 
     def fits(self, value: str | None) -> bool:
-        return value == self.value if value is None or self.value is None else bool(re.fullmatch(self.value, value))
+        if value is None or self.value is None:
+            return value == self.value
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # JSON of another shape
+            return bool(re.fullmatch(self.value, value) and (not callable(self.to) or self.to(value)))
+        return False
 
 
 def _length(flag: str) -> Callable[[str], list[str]]:
@@ -32,7 +37,15 @@ def _length(flag: str) -> Callable[[str], list[str]]:
 
 
 def _origins(value: str) -> list[str]:
-    return [f"--allowed-origin={each}" for each in json.loads(value)]
+    return ["--allowed-origin=" + each for each in json.loads(value)]
+
+
+def _drafter(value: str) -> list[str]:
+    config = json.loads(value)
+    method = config.get("method") or "draft_model"
+    if method not in ("ngram", "draft_model") or config.keys() & {"revision", "subfolder"}:
+        raise ValueError
+    return ["--speculate=" + (config["model"] if method == "draft_model" else method)]
 
 
 _SUFFIXED = r"\d+(\.\d+)?[kKmM]"
@@ -42,28 +55,26 @@ ROWS = [
     Rule("--data-parallel-size -dp", ANY, "--replicas", "--replicas {}"),
     Rule("--dtype", "half", "half is float16", "--dtype float16"),
     Rule("--dtype", "float", "float is float32", "--dtype float32"),
+    Rule("--model-impl", "vllm", "vllm is native", "--model-impl native"),
     Rule("--kv-cache-dtype", "fp8_e4m3", "fp8_e4m3 is fp8", "--kv-cache-dtype fp8"),
     Rule("--max-model-len", _SUFFIXED, "8k is 8,000, and 8K is 8,192", _length("--max-seq-len")),
     Rule("--max-num-batched-tokens", _SUFFIXED, "8k is 8,000, and 8K is 8,192", _length("--max-num-tokens")),
     Rule("--no-enable-prefix-caching", None, "--no-prefix-cache", "--no-prefix-cache"),
     Rule("--no-enable-chunked-prefill", None, "--chunking off", "--chunking off"),
     Rule("--load-format", "dummy", "dummy is --random-weights", "--random-weights"),
-    Rule("--allowed-origins", r'\[\s*("[^"\\\n]*"\s*,\s*)*"[^"\\\n]*"\s*\]', "--allowed-origin, for each", _origins),
+    Rule("--allowed-origins", r"(?s)\s*\[.*", "--allowed-origin, for each", _origins),
     Rule("--quantization -q", "int8|fp8", "fp8 and int8 mean the same here", "--quantization {}"),
-    Rule("--speculative-config -sc", r'(?s).*"ngram".*', "With ngram, --speculate ngram", "--speculate ngram"),
-    Rule(
-        "--gpu-memory-utilization",
-        ANY,
-        "It counts on a GPU, not on a CPU",
-        "--gpu-memory-utilization {}",
-    ),
+    Rule("--speculative-config -sc", ANY, "--speculate, with ngram or the draft model", _drafter),
+    Rule("--spec-method", "ngram", "With ngram, --speculate ngram", "--speculate ngram"),
+    Rule("--device-memory-utilization", ANY, "--gpu-memory-utilization", "--gpu-memory-utilization {}"),
+    Rule("--gpu-memory-utilization", ANY, "It counts on a GPU, not on a CPU", "--gpu-memory-utilization {}"),
     # Accepted, with a line that says why they are not needed.
     Rule("--max-model-len", "-1|auto", "auto, or -1, is the default", ""),
     Rule("--enable-prefix-caching --enable-chunked-prefill --async-scheduling", None, "This is the default", ""),
     Rule("--enable-prompt-tokens-details --enable-request-id-headers", None, "Answers always have them", ""),
     Rule("--enable-auto-tool-choice --enable-reasoning", None, "Tools and thinking need no flag", ""),
     Rule("--tool-call-parser --reasoning-parser --chat-template-content-format", ANY, "The chat template decides", ""),
-    Rule("--guided-decoding-backend", ANY, "Structured output always uses llguidance", ""),
+    Rule("--guided-decoding-backend --structured-outputs-config", ANY, "Structured output always uses llguidance", ""),
     Rule("--seed", ANY, "Each request has its own seed", ""),
     Rule("--scheduling-policy", "fcfs|priority", "A request's priority always counts; see also --policy", ""),
     Rule("--trust-remote-code --no-trust-remote-code", None, "No code from a model's repository ever runs", ""),
@@ -71,31 +82,28 @@ ROWS = [
     Rule("--disable-uvicorn-access-log --disable-fastapi-docs", None, "There is neither", ""),
     Rule("--uvicorn-log-level --max-log-len", ANY, "Only the start and faults are logged", ""),
     Rule("--enforce-eager --disable-custom-all-reduce --enable-expert-parallel -ep", None, "It only tunes vLLM", ""),
+    Rule("--no-enforce-eager --no-async-scheduling --no-enable-flashinfer-autotune", None, "It only tunes vLLM", ""),
     Rule("--compilation-config -cc --attention-backend --max-cudagraph-capture-size", ANY, "It only tunes vLLM", ""),
+    Rule("-O --optimization-level --performance-mode --moe-backend --all2all-backend", ANY, "It only tunes vLLM", ""),
+    Rule("--api-server-count --stream-interval --safetensors-load-strategy", ANY, "It only tunes vLLM", ""),
+    Rule("--enable-flashinfer-autotune --disable-hybrid-kv-cache-manager", None, "It only tunes vLLM", ""),
+    Rule("--spec-tokens --num-speculative-tokens", ANY, "The engine chooses the number of drafts", ""),
     Rule("--distributed-executor-backend", ANY, "Ranks are processes on one machine", ""),
     Rule("--swap-space", ANY, "A paused request is computed again, not swapped", ""),
     Rule("--language-model-only", None, "Only a model's text half is loaded", ""),
     Rule("--limit-mm-per-prompt --mm-processor-cache-gb --mm-encoder-tp-mode", ANY, "Requests hold only text", ""),
-    Rule(
-        "--task --runner --convert",
-        "auto|generate|embed|score|pooling",
-        "The checkpoint decides the task",
-        "",
-    ),
-    Rule(
-        "--load-format --config-format --tokenizer-mode",
-        "auto|safetensors|hf|mistral",
-        "Files are read as they are",
-        "",
-    ),
-    Rule("--generation-config --model-impl", "auto", "auto is the default", ""),
+    Rule("--task --runner --convert", "auto|generate|embed|score|pooling", "The checkpoint decides the task", ""),
+    Rule("--load-format --config-format --tokenizer-mode", "auto|safetensors|hf|mistral", "The files decide", ""),
+    Rule("--generation-config", "auto", "auto is the default", ""),
     Rule("--pipeline-parallel-size -pp", "1", "1 is the default", ""),
     # Refused.
     Rule("--pipeline-parallel-size -pp --cpu-offload-gb", ANY, "Split the model with --tp-size, or quantize it"),
     Rule("--quantization -q", ANY, "Other methods are not read: serve 16-bit or FP8 weights"),
-    Rule("--speculative-config -sc", ANY, "Other methods are not here: use --speculate ngram"),
+    Rule("--speculative-config -sc --spec-method --spec-model", ANY, "Give --speculate ngram, or a smaller model"),
+    Rule("--allowed-origins", ANY, "Give a JSON list, or --allowed-origin for each"),
     Rule("--enable-lora", None, "Merge the adapter into the weights"),
     Rule("--lora-modules --max-loras --max-lora-rank --max-cpu-loras", ANY, "Merge the adapter into the weights"),
+    Rule("--task --runner --convert", ANY, "Only generation, embeddings and reranking are served"),
     Rule("--scheduler-cls", ANY, "Write a policy, and give it as --policy FILE.py:CLASS"),
     Rule("--kv-cache-memory-bytes --num-gpu-blocks-override", ANY, "Use --kv-cache-tokens"),
     Rule("--tokenizer --hf-overrides --rope-scaling", ANY, "Serve a copy of the model with its files changed"),
@@ -116,19 +124,20 @@ class PastedCommand(StrictCommand):
 def _translated(args: list[str], takes_value: dict[str, bool]) -> list[str]:
     words: list[str] = []
     notes, refusals, rest = [], [], args[::-1]
-    has_model, listing = False, None  # `listing` is a flag of vLLM's that takes the bare words behind it
+    has_model = any(word.partition("=")[0] == "--model" for word in args)
+    listing = None  # a flag of vLLM's that takes the bare words behind it
     while rest and rest[-1] != "--":
         if not (word := rest.pop()).startswith("-"):
             words += [listing, word] if listing and has_model else [word]
             has_model = True
             continue
-        written, equals, value = word.partition("=")
+        written, equals, value = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
         flag = written.replace("_", "-").partition(".")[0]  # --a.b sets one key of a JSON value
         rows = [row for row in ROWS if flag in row.flags.split()]
         if not equals and rest and (takes_value.get(flag) or any(row.value for row in rows)):
             equals, value = "=", rest.pop()
         row = next((row for row in rows if row.fits(value if equals else None)), None)
-        has_model, listing = has_model or flag == "--model", flag if flag in TAKE_SEVERAL else None
+        listing = flag if flag in TAKE_SEVERAL else None
         if row is None and flag in takes_value:
             words.append(written + equals + value)
         elif row is None or row.to is None:

@@ -40,6 +40,9 @@ def settings_of(inflight, monkeypatch):
             "M --api-key a b --served-model-name c d",
             "--api-key a --api-key b --served-model-name c --served-model-name d M",
         ),
+        ("--served-model-name c d --model M -O3", "M --served-model-name c --served-model-name d"),
+        ("""M -sc '{"model": "D", "num_speculative_tokens": 5}'""", "M --speculate D"),
+        ("M --model-impl vllm", "M --model-impl native"),
         ("--api-key -a M", "--api-key=-a -- M"),
         ("M --no-enable-prefix-caching --load-format dummy", "M --no-prefix-cache --random-weights"),
         ("""M --allowed-origins '["a", "b"]'""", "M --allowed-origin a --allowed-origin b"),
@@ -58,6 +61,13 @@ def test_all_that_cannot_be_followed_is_named_in_one_message_with_what_to_do(inf
     lines = dict(line.strip().split(": ", 1) for line in str(error).splitlines()[1:])
     assert list(lines) == ["-pp", "--enable-eplb", "--hf-token", "--max-batch-siz", "--task"]
     assert "--tp-size" in lines["-pp"] and "--max-batch-size" in lines["--max-batch-siz"]
+
+
+@pytest.mark.parametrize(
+    "config", ['{"method": "eagle", "model": "ngram"}', '{"model": "D", "revision": "a"}', '{"model": 1}', "{", "[]"]
+)
+def test_a_drafter_that_is_not_here_is_refused(inflight, config):
+    assert "-sc: Give --speculate" in str(inflight(f"serve M -sc '{config}'").exception)
 
 
 def test_a_pasted_line_serves_and_tells_of_each_flag_that_does_nothing(tiny_model):

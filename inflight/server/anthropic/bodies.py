@@ -1,10 +1,11 @@
 """The body of POST /v1/messages: its blocks become messages, and its tools functions."""
 
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from inflight.errors import RequestError
 from inflight.server.common.bodies import Body, GenerationBody, ShortList, check_inner_items, or_text
 from inflight.server.common.conversation import ConversationBody, Effort
 from inflight.server.common.messages import (
@@ -20,6 +21,7 @@ from inflight.server.http import Json
 
 # Claude Code begins its system prompt with a line that changes with each request, and would defeat the prefix cache.
 BILLING_LINE = "x-anthropic-billing-header:"
+_NEEDED = {"text": "text", "tool_use": "name"}  # by a block's type
 
 
 class Block(Body):
@@ -33,8 +35,15 @@ class Block(Body):
     content: Content = []
     is_error: bool = False
 
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if (name := _NEEDED.get(self.type)) and name not in self.model_fields_set:
+            raise RequestError(f"A block of type {self.type} needs the key {name}.")
+        return self
+
 
 class BlockMessage(Body):
+    unsupported = {"tool_calls": "send tool_use blocks"}
     role: Literal["user", "assistant", "system"]
     content: Annotated[ShortList[Block], or_text(lambda text: [{"type": "text", "text": text}], str | list[Block])] = []
 
@@ -46,6 +55,8 @@ class BlockMessage(Body):
                 content = [ContentPart(text="The call failed:")] * block.is_error + block.content
                 results.append(Message(role="tool", tool_call_id=block.tool_use_id, content=content))
             elif block.type == "tool_use":
+                if self.role != "assistant":
+                    raise RequestError("A tool_use block belongs in a turn of the assistant's.", "messages")
                 called = FunctionCall(name=block.name, arguments=block.input)
                 turn.tool_calls.append(ToolCall(id=block.id, function=called))
             elif block.type == "text":
@@ -75,6 +86,11 @@ class OutputConfig(Body):
 
 
 class CountTokensBody(GenerationBody, ConversationBody):
+    unsupported = {
+        **GenerationBody.unsupported,
+        **{alias: "use output_config.format" for alias, name in GenerationBody.aliases.items() if "." in name},
+        **dict.fromkeys(("response_format", "structured_outputs"), "use output_config.format"),
+    }
     aliases = {
         **{alias: name for alias, name in GenerationBody.aliases.items() if "." not in name},
         "stop_sequences": "stop",

@@ -26,12 +26,15 @@ class ThinkingOptions(Body):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(None, ge=0, lt=2**31)
     display: Literal["summarized", "omitted"] = "summarized"
+    effort: Effort | None = None
 
 
 class ReasoningOptions(Body):
+    aliases = {"enable": "enabled", "reasoning_effort": "effort"}
     unsupported = dict.fromkeys(("mode", "context", "max_tokens", "exclude"), "use effort, or thinking_token_budget")
     neutral = {"mode": ("standard",), "context": ("auto",), "exclude": (False,)}
     effort: Effort | None = None
+    enabled: bool | None = None
 
 
 class ConversationBody(StructuredBody):
@@ -57,7 +60,7 @@ class ConversationBody(StructuredBody):
 
     @property
     def effort(self) -> Effort | None:
-        return self.reasoning_effort or self.reasoning.effort
+        return (self.thinking.effort if self.thinking else None) or self.reasoning_effort or self.reasoning.effort
 
     @property
     def budget(self) -> int | None:
@@ -69,6 +72,8 @@ class ConversationBody(StructuredBody):
         """None leaves it to the template."""
         if self.effort == "none" or self.budget == 0 or (self.thinking and self.thinking.type == "disabled"):
             return False
+        if self.reasoning.enabled is not None:
+            return self.reasoning.enabled
         return True if self.effort or self.thinking else None
 
 

@@ -39,7 +39,8 @@ class GrammarWriter:
         style, calling, thought = self._thinking, self._calling, ""
         if may_think:
             thought = self._thought(budget) + ' "\\n"{0,2}'
-            thought = thought if opening else f"({self._literal(style.open)} {thought})?"
+            start = " | ".join(self._literal(lead + style.open) for lead in ("", "\n"))  # GLM 4.5 breaks the line first
+            thought = thought if opening else f"(({start}) {thought})?"
         if calling and calling.forced:
             reply = self._calls(calling, "" if may_think else opening)
         else:

@@ -10,7 +10,7 @@ from inflight.engine.frontend.choice import Choice
 from inflight.engine.frontend.frontend import RequestOptions
 from inflight.engine.outputs import answer_bytes
 from inflight.errors import RequestError
-from inflight.server.common.bodies import GenerationBody, ModelBody, QueuedBody
+from inflight.server.common.bodies import GenerationBody, ModelBody, QueuedBody, StructuredBody
 from inflight.server.common.conversation import Chat
 from inflight.server.common.view import View
 from inflight.server.errors import HttpError
@@ -36,6 +36,9 @@ class Service:
         body = kind.parse(raw)
         if body.model:
             self.check_model(body.model)
+        if isinstance(body, StructuredBody):
+            for schema in body.constraint.values():
+                self._check_schemas(schema)
         return body
 
     def check_model(self, name: str) -> None:
@@ -86,8 +89,6 @@ class Service:
 
     def _check_limits(self, body: GenerationBody) -> None:
         params = body.sampling
-        for schema in body.constraint.values():
-            self._check_schemas(schema)
         self.check_limit("max_n", params.n, "n", "n")
         self.check_limit("max_prompts", body.prompt_count() * params.n, "The number of prompts times n", "prompt")
         self.check_limit("max_stops", len(params.stop), "The number of stops", "stop")

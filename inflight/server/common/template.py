@@ -47,6 +47,8 @@ class Template:
         beside = self._probe(_exchange({} if self._takes_objects else "{}", "a_remark", "a_thought"), tools=tools)
         self._loses_remarks = bool(sample) and not 0 <= beside.find("a_remark") < beside.find("a_result")
         self.thinking = next((each for each in THINKINGS if each.open in source or each.close in source), None)
+        # Mistral's first templates for thinking have no field for it, and show what the content holds.
+        self._thinks_in_content = "[THINK]" in source and "a_thought" not in beside and not self._loses_remarks
         efforts = self.thinking.efforts if self.thinking else ()
         self._efforts = [each for each in efforts if self._probe([_USER], reasoning_effort=each)]
         off, on = (self._probe([_USER], **self.switch(thinks, "low")) for thinks in (False, True))
@@ -115,6 +117,8 @@ class Template:
             turn.pop("reasoning_content", None)
         elif self.thinking.headers and "reasoning_content" in turn:
             turn["thinking"] = turn["reasoning_content"]
+        elif self._thinks_in_content and "reasoning_content" in turn:
+            turn["content"] = self.thinking.open + turn.pop("reasoning_content") + self.thinking.close + turn["content"]
         return turn
 
 

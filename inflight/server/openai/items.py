@@ -68,6 +68,13 @@ class FlatTool(Function, _ToolKind):
 class ToolOrNamespace(FlatTool):
     tools: ShortList[FlatTool] = []
 
+    @field_validator("tools")
+    @classmethod
+    def _is_flat(cls, tools: list[FlatTool]) -> list[FlatTool]:
+        if any(each.type == "namespace" for each in tools):
+            raise RequestError("A namespace cannot hold another: list them side by side.")
+        return tools
+
 
 class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"

@@ -119,7 +119,7 @@ def test_the_grammar_admits_what_the_template_writes(speaker, options):
     arguments = SIMPLE | ({"fast": None} if speaker.name == "qwen-xml" else {})  # which writes True, as Python does
     calls = [("get", {key: it for key, it in arguments.items() if it is not None or key == "note"}), ("get_time", {})]
     calls, turn = calls[: 1 + speaker.several], turn_of(speaker, **within_reach(speaker, options))
-    text = written(speaker, said(calls, thought="Hm")).lstrip("\n")
+    text = written(speaker, said(calls, thought="Hm"))
     text = text.removeprefix(turn.opening) if not speaker.family.thought else text
     matcher = matcher_of(speaker, turn)
     assert matcher.consume_tokens(speaker.tokenizer.encode(text, False)), matcher.get_error()
@@ -193,6 +193,11 @@ def test_our_own_answer_can_be_sent_back_even_if_it_was_cut_short(speaker):
     order = ["Rome", "Osl", "Warm", "Cold"] if speaker.several else ["Rome", "Warm", "Osl", "Cold"]
     assert sorted(order, key=text.index) == order and "get_time" in text
     assert ("Hm" in text) == bool(speaker.family.thought)
+
+
+def test_thinking_goes_back_in_the_content_if_mistrals_template_has_no_field_for_it(tmp_path):
+    speaker = Speaker(tmp_path, FAMILIES["mistral"].template().replace("m.reasoning_content", "m.absent"))
+    assert written(speaker, said([("get_time", {})], "So", "Hm")).startswith("[THINK]Hm[/THINK]So[TOOL_CALLS]")
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(speaker):

@@ -24,6 +24,9 @@ def turn_of(speaker, **body):
         (CHAT, {"messages": HELLO, "reasoning_effort": "none"}),
         (CHAT, {"messages": HELLO, "thinking": {"type": "disabled"}}),
         (CHAT, {"messages": HELLO, "thinking_token_budget": 0}),
+        (CHAT, {"messages": HELLO, "reasoning": {"enabled": False}}),
+        (CHAT, {"messages": HELLO, "reasoning": {"reasoning_effort": "none"}}),
+        (CHAT, {"messages": HELLO, "thinking": {"type": "adaptive", "effort": "none"}}),
         (RESPONSES, {"input": "Hello", "reasoning": {"effort": "none"}}),
     ],
 )

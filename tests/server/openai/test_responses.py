@@ -73,6 +73,8 @@ def test_allowed_tools_may_name_one_in_a_namespace(paced):
     assert (call.namespace, call.name) == ("mcp__sky", "get")
     clash = [*TOOLS, FORECAST | {"name": "mcp__sky__get"}]
     assert "taken" in paced.refusal(RESPONSES, input="Go", tools=clash)["message"]
+    nested = {"type": "namespace", "name": "outer", "tools": TOOLS}
+    assert "another" in paced.refusal(RESPONSES, input="Go", tools=[nested])["message"]
 
 
 def test_input_tokens_are_counted_as_the_answer_counts_them_and_past_the_context(paced):
