@@ -29,6 +29,7 @@ def explain(
     from inflight.bench.reports.report import Excerpt, write_report
     from inflight.bench.reports.terminal import print_findings, print_runs, print_timeline
     from inflight.bench.reports.timeline import Timeline
+    from inflight.bench.reports.verdict import judge
 
     if request:
         refuse_unused(context, {"slowest": "and --request both choose what to diagnose: give one"})
@@ -46,7 +47,9 @@ def explain(
     drawn, diagnosed = timeline.select(window, named, slowest, ALL_SHOWN)
     run = timeline.run(step_log.name)
     if out:
-        write_report(out, step_log.name, [run], {"step_log": step_log}, Excerpt(timeline, window, drawn, diagnosed))
+        write_report(
+            out, step_log.name, [run], judge([run]), {"step_log": step_log}, Excerpt(timeline, window, drawn, diagnosed)
+        )
     print_timeline(timeline, window, drawn)
     if not named:
         print_runs([run], timeline)

@@ -9,7 +9,7 @@ from inflight.cli.options import StrictCommand
 from inflight.cli.vllm import PastedCommand
 from inflight.errors import InflightError
 
-COMMANDS = ("serve", "chat", "simulate", "profile", "bench", "tune", "explain", "check")
+COMMANDS = ("serve", "chat", "simulate", "profile", "bench", "compare", "tune", "explain", "check")
 
 app = typer.Typer(
     help="An LLM serving engine with in-flight batching.",

@@ -1,23 +1,26 @@
 """`inflight simulate`."""
 
-import json
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from inflight.cli.bench import REPORT_OPTION, check_step_log
+from inflight.bench.load.settings import SweepSettings
+from inflight.cli.bench import JSON_OPTION, REPORT_OPTION, check_step_log, recorded, show
 from inflight.cli.options import refuse_unused, with_settings
 from inflight.engine.cost.model import MEASURED, SOURCES, CostSettings, Profile
 from inflight.errors import InflightError
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.policies import load_policy, split_policies
-from inflight.scheduler.settings import SchedulingSettings
+from inflight.settings import Settings, setting
 
 if TYPE_CHECKING:
     from inflight.bench.reports.metrics import Run
+    from inflight.bench.simulation.cluster import ClusterShape
     from inflight.bench.workloads.rows import WorkloadRow
 
 NO_TEXT = (
@@ -26,104 +29,120 @@ NO_TEXT = (
 )
 TOKENIZER = ("model", "revision")
 WITHOUT_FLAGS = [each.name for each in fields(ModelSettings) if each.name not in TOKENIZER]
+TRIAL_REQUESTS = 5000
+MOST_REPLICAS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimulationSettings(SchedulingSettings, ModelSettings, CostSettings):
+class ClusterSettings(Settings):
+    replicas: tuple[int, ...] = setting((), "Engines behind one frontend; a list compares. Default: 1.", minimum=1)
+    context_replicas: tuple[int, ...] = setting(
+        (), "Further engines, which compute only contexts. A list pairs up with that of --replicas.", minimum=0
+    )
+    transfer_rate: float = setting(50.0, "GB a second at which each of those sends its caches on.", minimum=1e-6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulationSettings(SweepSettings, ModelSettings, CostSettings, ClusterSettings):
     """Only the model settings that name a tokenizer have flags. A --config shared with `serve` may hold the rest."""
 
+    max_tokens: int | None = setting(
+        None,
+        "What rows with no max_tokens ask for. Default: a trace's longest answer, or else the row's length.",
+        minimum=1,
+    )
 
-@with_settings(SimulationSettings, without=WITHOUT_FLAGS, runs_engine=False)
+
+@with_settings(SimulationSettings, argument="workload", without=WITHOUT_FLAGS, runs_engine=False)
 def simulate(
-    context: typer.Context,
-    workload: Annotated[
-        Path, typer.Argument(help="JSON Lines of requests, a step log, or an Azure or Mooncake trace.")
-    ],
-    settings: SimulationSettings,
-    concurrency: Annotated[int | None, typer.Option(min=1, help="Keep at most this many requests open.")] = None,
-    requests: Annotated[int | None, typer.Option(min=1, help="Use only this many, from the start.")] = None,
-    max_tokens: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            help="What rows with no max_tokens ask for. Default: a trace's longest answer, or else the row's length.",
-        ),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON, by policy.")] = False,
-    out: REPORT_OPTION = None,
+    context: typer.Context, settings: SimulationSettings, as_json: JSON_OPTION = False, out: REPORT_OPTION = None
 ) -> None:
-    """Run the real scheduler against a cost model. --policy a,b,c compares policies in one table."""
-    from inflight.bench.reports.metrics import Run
+    """Run the real scheduler against a cost model, under any load of `bench`. --policy a,b,c compares policies."""
+    from inflight.bench.load.plan import read_rows, unused_settings
+    from inflight.bench.load.sweep import Sweep
     from inflight.bench.reports.report import prepare
-    from inflight.bench.simulation import simulator as simulation
-    from inflight.bench.workloads.files import read_workload
+    from inflight.bench.simulation import simulator
 
     profile = settings.cost_profile() or MEASURED
+    engines, rows = _engines(settings), read_rows(settings)
+    has_text = simulator.has_text(rows or ())
+    refuse_unused(context, _unused(settings, rows, has_text), settings, shared=True)
+    notes = [f"{settings.model} gives only the tokenizer. The step times are those of {profile.name}."]
+    notes *= has_text and settings.model != ModelSettings.model
+    sweep = Sweep(settings, rows and simulator.tokenized(rows, settings), TRIAL_REQUESTS)
+    refuse_unused(context, unused_settings(settings, sweep.loads), settings)
+    many = len(engines) * len(sweep.loads) > 1 or settings.find_capacity
+    if out:
+        prepare(out)
+    try:
+        for name, (policy, shape) in engines.items():
+            for load, run in sweep.trials(name):
+                log = _log_of(settings.step_log, run.label) if many else settings.step_log
+                check_step_log(settings.workload, log)
+                capped = replace(load, rows=simulator.capped(load.rows, settings.max_tokens))
+                engine = replace(settings, policy=policy, step_log=log)
+                simulator.simulate_run(capped, engine, profile, run, settings.duration, shape)
+                run.assumptions = [*run.assumptions, *notes]
+    finally:  # an error or Ctrl-C keeps the runs that had finished
+        if runs := [run for run in sweep.runs if run.outcomes]:
+            passed = _report(settings, profile, runs, as_json, out)
+    if not passed:
+        raise typer.Exit(1)
+
+
+def _engines(settings: SimulationSettings) -> "dict[str, tuple[str, ClusterShape]]":
+    """Each policy on each cluster, by a name that tells what sets it apart."""
+    from inflight.bench.simulation.cluster import ClusterShape
+
     policies = split_policies(str(settings.policy))
-    logs = {name: _log_of(settings.step_log, name) if len(policies) > 1 else settings.step_log for name in policies}
-    for name, log in logs.items():  # a mistake in one should not wait for the others to run
+    for name in policies:  # a mistake in one should not wait for the others to run
         if policies.count(name) > 1:
             raise InflightError(f"--policy names {name} twice: keep one.")
         load_policy(name)
-        check_step_log(workload, log)
-    rows = _capped(context, read_workload(workload, requests)[:requests], max_tokens)
-    assumptions = simulation.cap_notes(rows)
+    lists = settings.replicas or (1,), settings.context_replicas or (0,)
+    if max(*lists[0], *lists[1]) > MOST_REPLICAS:
+        raise InflightError(f"A simulation has at most {MOST_REPLICAS:,} replicas of each kind.")
+    if min(map(len, lists)) > 1 and len(lists[0]) != len(lists[1]):
+        raise InflightError("The lists of --replicas and --context-replicas pair up: make them equally long.")
+    pairs = product(*lists) if min(map(len, lists)) == 1 else zip(*lists, strict=True)
+    shapes = [ClusterShape(*pair, settings.transfer_rate) for pair in pairs]
+    name_of = "{0}" if len(shapes) == 1 else "{1}" if len(policies) == 1 else "{0} on {1}"
+    return {name_of.format(*engine): engine for engine in product(policies, shapes)}
+
+
+def _unused(settings: SimulationSettings, rows: "Sequence[WorkloadRow] | None", has_text: bool) -> dict[str, str]:
     unused = dict.fromkeys(WITHOUT_FLAGS, "has no effect on a simulation, whose speed and cache come from --profile")
-    if not simulation.has_text(rows):
+    unused["timeout"] = "is for real runs: a simulated request always ends"
+    if settings.warmup:
+        unused["warmup"] = "is for real runs: a simulated engine is never cold"
+    if not has_text:
         unused |= dict.fromkeys(TOKENIZER, NO_TEXT)
-    elif settings.model != ModelSettings.model:
-        assumptions.append(f"{settings.model} gives only the tokenizer. The step times are those of {profile.name}.")
-    refuse_unused(context, unused, settings, shared=True)
-    rows = simulation.tokenized(rows, settings)
-    if out:
-        prepare(out)
-    runs = []
-    try:
-        for name, log in logs.items():
-            run = simulation.simulate(rows, replace(settings, policy=name, step_log=log), profile, concurrency)
-            runs.append(
-                Run(
-                    label=name,
-                    outcomes=run.outcomes,
-                    settings=asdict(settings.limits(profile.limits)) | {"policy": name},
-                    target_ttft_ms=settings.target_ttft_ms,
-                    target_tpot_ms=settings.target_tpot_ms,
-                    clients=None if rows[-1].arrival else concurrency,
-                    assumptions=assumptions,
-                    facts={"steps": run.stats.steps, "pauses": run.stats.pauses},
-                )
-            )
-    finally:  # an error or Ctrl-C keeps the policies that had finished
-        if runs:
-            _report(f"{len(rows):,} requests", workload, profile, runs, as_json, out)
+    if rows and not any(row.takes_cap for row in rows):
+        unused["max_tokens"] = "is for rows with no max_tokens, and each of these has its own"
+    if not any(settings.context_replicas):
+        unused["transfer_rate"] = "is for --context-replicas"
+    return unused
 
 
-def _capped(context: typer.Context, rows: "list[WorkloadRow]", max_tokens: int | None) -> "list[WorkloadRow]":
-    def takes_cap(row: "WorkloadRow") -> bool:
-        return row.max_tokens is None or row.max_tokens_assumed
+def _report(settings: SimulationSettings, profile: Profile, runs: "list[Run]", as_json: bool, out: Path | None) -> bool:
+    """Whether the runs pass."""
+    from inflight.bench.reports.verdict import grouped, headline, judge
 
-    if not any(map(takes_cap, rows)):
-        refuse_unused(context, {"max_tokens": "is for rows with no max_tokens, and each of these has its own"})
-    return [replace(row, max_tokens=max_tokens) if max_tokens and takes_cap(row) else row for row in rows]
-
-
-def _report(size: str, workload: Path, profile: Profile, runs: "list[Run]", as_json: bool, out: Path | None) -> None:
-    from inflight.bench.reports.report import write_report
-    from inflight.bench.reports.terminal import print_runs
-
-    title = f"{size} on {profile.name}{SOURCES[profile.source]}"
-    try:
-        if as_json:
-            about = {"version": 1, "profile": profile.name, "source": profile.source}
-            summaries = {each.label: each.summary | each.facts for each in runs}
-            print(json.dumps(about | {"assumptions": runs[0].assumptions, "policies": summaries}))
-        else:
-            print(title)
-            print_runs(runs)
-    finally:  # the files are written even if standard output is closed
-        if out:
-            write_report(out, title, runs, {"workload": workload, "profile": asdict(profile)})
+    sizes = sorted({len(run.outcomes) for run in runs})
+    title = f"{sizes[0]:,}{f' to {sizes[-1]:,}' * (len(sizes) > 1)} requests on {profile.name}{SOURCES[profile.source]}"
+    verdict, more = judge(runs, settings.share), None
+    if as_json:
+        best = map(headline, grouped(runs, lambda run: run.series).values())
+        policies = {run.series: run.summary | run.facts for run in best}
+        more = {
+            "profile": profile.name,
+            "source": profile.source,
+            "assumptions": runs[0].assumptions,
+            "policies": policies,
+        }
+    show(title, runs, verdict, recorded(settings, SimulationSettings) | {"profile": asdict(profile)}, out, more)
+    return verdict.passed
 
 
-def _log_of(path: Path | None, policy: str) -> Path | None:
-    return path and path.with_stem(path.stem + "." + re.sub(r"[^\w-]+", "-", policy).strip("-"))
+def _log_of(path: Path | None, label: str) -> Path | None:
+    return path and path.with_stem(path.stem + "." + re.sub(r"[^\w-]+", "-", label).strip("-"))

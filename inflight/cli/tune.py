@@ -1,13 +1,13 @@
 """`inflight tune`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from inflight.bench.load.settings import LoadSettings
-from inflight.cli.bench import INTERRUPTED, REPORT_OPTION, check_step_log
+from inflight.cli.bench import INTERRUPTED, REPORT_OPTION, check_step_log, recorded
 from inflight.cli.options import changed, refuse_unused, with_settings
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError
@@ -69,16 +69,17 @@ def tune(
 
 def _report(settings: TuneSettings, title: str, tuner: "Tuner", out: Path, report: Path | None) -> None:
     from inflight.bench.reports.report import write_config, write_report
-    from inflight.bench.reports.terminal import print_comparison
+    from inflight.bench.reports.terminal import comparison, print_table
+    from inflight.bench.reports.verdict import Verdict, terms
 
     best, runs = tuner.best(), [trial.run for trial in tuner.trials]
     given = {name: it for name, it in changed(settings, EngineSettings).items() if name not in NOT_FOR_SERVING}
     try:
         write_config(out, given | best.candidate._asdict())
         print(title, *best.run.assumptions, "", sep="\n")
-        print_comparison(runs)
+        print_table(comparison(runs))
         print(f"{tuner.verdict()} Wrote {out}: use it as `inflight serve --config {out}`.")
     finally:
         if report:
-            workload = {each.name: getattr(settings, each.name) for each in fields(LoadSettings)}
-            write_report(report, title, runs, {"settings": given, "workload": workload, "chosen": best.run.label})
+            about = recorded(settings, EngineSettings) | {"chosen": best.run.label}
+            write_report(report, title, runs, Verdict([tuner.verdict(), *terms(best.run)]), about)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import TypeVar
 
-from inflight.scheduler.request import Request
+from inflight.scheduler.request import Request, Update
 from inflight.scheduler.settings import Limits
 
 PIECE = 16  # the shortest piece, in tokens. So many cached tokens outweigh one more open sequence
@@ -37,6 +37,14 @@ class ReplicaLoad:
             self._cached[key] = length
         while self._room < 0:
             self._room += self._cached.popitem(last=False)[1]
+
+    def hear(self, update: Update) -> None:
+        if found := self.open.get(update.id):
+            request, output = found
+            output += update.tokens
+            if update.finish_reason:
+                self.remember(pieces(request, output))  # a conversation's next turn begins with all of this
+                del self.open[update.id]
 
     def cost(self, prefix: Sequence[tuple[int, int]]) -> float:
         held = sum(length for _, length in takewhile(lambda piece: piece[0] in self._cached, prefix))

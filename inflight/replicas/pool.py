@@ -14,7 +14,7 @@ from inflight.engine.process.client import EXIT_SECONDS, OnReport
 from inflight.engine.process.messages import AddRequests, Command, PrepareToServe, Question, Reconfigure, Report
 from inflight.errors import EngineError, InflightError
 from inflight.replicas.cluster import Cluster, result_of
-from inflight.replicas.placement import ReplicaLoad, pieces, place
+from inflight.replicas.placement import ReplicaLoad, place
 from inflight.scheduler.stats import Stats
 
 logger = logging.getLogger(__name__)
@@ -155,12 +155,7 @@ class ReplicaPool:
     def _report(self, link: ReplicaLink, reports: list[Report]) -> None:
         for report in reports:
             for update in report.updates:
-                if found := link.open.get(update.id):
-                    request, output = found
-                    output += update.tokens
-                    if update.finish_reason:
-                        link.remember(pieces(request, output))  # a conversation's next turn begins with all of this
-                        del link.open[update.id]
+                link.hear(update)
             self._add_to_total(link, report.stats)
             self._on_report(Report(report.updates, self._total))
 

@@ -71,7 +71,8 @@ class BlockPool:
             for group, cached in enumerate(self._cached):
                 first = self._first_needed(group, length)
                 hits[group] = [NO_BLOCK] * first + [cached[key] for key in sequence.keys[first:length]]
-        sequence.planned = sequence.computed = length * self.block_size
+        received = 0 if sequence.pauses else sequence.request.received_tokens
+        sequence.planned = sequence.computed = max(length * self.block_size, received)
         return hits
 
     def cost_of_start(self, sequence: SequenceState, hits: Tables, charge: int, revived: set[int]) -> int:

@@ -32,6 +32,7 @@ class Request:
     target_ttft_ms: float | None = None
     tags: dict[str, str] = field(default_factory=dict)  # copied to the step log: the answer's id, X-Request-Id
     reads_cache: bool = True  # prompt logprobs need every position computed
+    received_tokens: int = 0  # in simulation: of the prompt, those whose cache another replica has computed and sent
     whole: bool = False  # an encoder's input: one step, no blocks, and a vector for a result
     pair_start: int = 0  # of a reranker's input: where the document's token type begins; 0 for nowhere
 

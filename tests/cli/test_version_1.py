@@ -39,7 +39,8 @@ def test_every_value_of_the_config_and_the_profile_is_read(inflight):
     del config["version"], profile["version"]
     assert config.items() <= vars(ServerSettings.of({"config": "config.yaml"})).items()
     assert asdict(load_profile("profile.json")) == profile | {
-        "limits": profile["limits"] | {"windows": (0,), "state_tokens": 0}
+        "limits": profile["limits"] | {"windows": (0,), "state_tokens": 0},
+        "token_bytes": 0,
     }
 
 
@@ -51,6 +52,14 @@ def test_results_are_still_written_with_every_key_and_column(inflight):
     assert new.startswith(old)
     (result,) = read("results/record.yaml")["results"]
     assert LENGTHS.items() <= result.items() and CONFIG.items() <= result["engine"].items()
+
+
+def test_compare_reads_the_results_beside_new_ones(inflight):
+    inflight(f"{SIMULATE} --out new")
+    (compared,) = json.loads(inflight("compare results new --json").stdout)["comparisons"]
+    assert compared["figures"]["TTFT p50 ms"]["base"] == read("results/summary.json")["ttft_ms"]["p50"]
+    assert compared["figures"]["goodput/s"]["ratio"] == pytest.approx(1, abs=0.1)
+    assert "cannot be replayed" in str(inflight("simulate results/record.yaml").exception)
 
 
 def test_bench_replays_the_log_on_the_profile_under_the_config(inflight, tiny_model):

@@ -65,8 +65,7 @@ async def warm_up(target: Target, load: Load, settings: LoadSettings) -> None:
 
 async def measure(target: Target, load: Load, settings: LoadSettings, run: Run) -> None:
     """Fills `run` as it goes, so that a cancelled one has what was measured."""
-    run.settings, run.clients = await target.settings(), load.concurrency if load.closed else None
-    run.assumptions = exact_lengths_notes(load)
+    run.settings, run.assumptions = await target.settings(), exact_lengths_notes(load)
     if not sys.stderr.isatty():
         extent = f"at most {settings.duration:g} s" if settings.duration else f"{len(load.rows):,} requests"
         print(f"{run.label}: {extent}", file=sys.stderr)
@@ -98,7 +97,7 @@ class _Sender:
         try:
             async with asyncio.TaskGroup() as tasks:
                 for row in (row for row in self._load.rows if not row.follows):
-                    due = start + row.arrival
+                    due = start + row.arrival - self._load.rows[0].arrival
                     while due < self._end and (left := due - now()) > 0:
                         await asyncio.sleep(max(left, 0.001))  # uvloop would spin through a shorter one
                     all_busy = self._clients.locked()
@@ -128,14 +127,9 @@ class _Sender:
         self._clients.release()
 
     async def _send(self, row: WorkloadRow, due: float, history: list[Any], earlier: Outcome | None) -> Outcome:
-        outcome = Outcome(
-            id=row.id,
-            arrival=due,
-            held=now() - due,
-            prompt_tokens=row.prompt_tokens + (earlier.prompt_tokens + earlier.output_tokens if earlier else 0),
-            asked_tokens=max(1, row.output_tokens),
-            target_ttft_ms=row.target_ttft_ms,
-        )
+        before = earlier.prompt_tokens + earlier.output_tokens if earlier else 0
+        outcome = Outcome.of(row, due, now(), before + row.prompt_tokens)
+        outcome.asked_tokens = max(1, row.output_tokens)
         self._run.outcomes.append(outcome)
         try:
             self._check(outcome, earlier)

@@ -7,15 +7,15 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from inflight.bench.load.settings import LoadSettings
+from inflight.bench.load.settings import LoadSettings, SweepSettings
 from inflight.bench.workloads.files import read_workload
 from inflight.bench.workloads.rows import MAX_LENGTH, WorkloadRow
 from inflight.errors import InflightError
 from inflight.settings import flag
 
 DEFAULT_CLIENTS = 8
+FEWEST_REQUESTS = 32  # of a run whose length is left to us
 MAX_REQUESTS = 5_000_000
 # How many requests a closed loop will send in --duration is unknown. This many are prepared a second, and in all.
 MAX_RATE, MAX_TIMED_REQUESTS = 2_000, 200_000
@@ -27,37 +27,53 @@ class Load:
     label: str
     rows: Sequence[WorkloadRow]  # by arrival
     concurrency: int | None = None
-    closed: bool = False  # a closed loop: a row is sent when a client is free, whatever its arrival time
+    closed: bool = False  # a closed loop: latency counts from when a client is free to send the row
+    rate: float | None = None  # of an open loop with made-up times
 
 
-def plan_loads(settings: LoadSettings) -> list[Load]:
+def plan_loads(settings: LoadSettings, from_file: Sequence[WorkloadRow] | None = None) -> list[Load]:
+    """`from_file` stands for the workload's rows, if they have been read."""
+    from_file, rates = from_file or read_rows(settings), _rates(settings)
+    concurrencies = settings.concurrency
+    if not (concurrencies or rates or from_file):
+        concurrencies = (128 * settings.nodes if settings.preset else DEFAULT_CLIENTS,)
+    return [plan_load(settings, from_file, *each) for each in itertools.product(concurrencies or [0], rates or [0.0])]
+
+
+def plan_load(
+    settings: LoadSettings,
+    from_file: Sequence[WorkloadRow] | None,
+    concurrency: int,
+    rate: float,
+    requests: int | None = None,
+) -> Load:
+    """A concurrency or a rate of 0 is none. `requests` is how many to make up, unless the settings say."""
     settings = _with_preset(settings)
-    rates = _rates(settings)
-    from_file = _from_file(settings, settings.workload) if settings.workload else None
-    concurrencies = settings.concurrency or ((DEFAULT_CLIENTS,) if not rates and not from_file else ())
-    loads = []
-    for concurrency, rate in itertools.product(concurrencies or [0], rates or [0.0]):
-        rows = from_file or _synthetic(
-            settings, settings.requests or _request_count(concurrency, rate, settings.duration)
-        )
-        names = [f"concurrency {concurrency}"] if concurrency else []
-        if rate:
-            names.append("all at once" if rate == math.inf else f"{rate:g} a second")
-        if names:
-            rows = _at_rate(rows, rate or math.inf, settings)
-        label = ", ".join(names) or ("the file's times" if rows[-1].arrival else "all at once")
-        loads.append(
-            Load(label=label, rows=rows, concurrency=concurrency or None, closed=bool(concurrency and not rate))
-        )
-    return loads
+    count = settings.requests or requests or _request_count(concurrency, rate, settings.duration)
+    rows = from_file or _synthetic(settings, count)
+    names = [f"concurrency {concurrency}"] if concurrency else []
+    if rate:
+        names.append("all at once" if rate == math.inf else f"{rate:g} a second")
+    if rate or (concurrency and not settings.keep_times):
+        rows = _at_rate(rows, rate or math.inf, settings)
+    return Load(
+        label=", ".join(names) or ("the file's times" if _is_timed(rows) else "all at once"),
+        rows=rows,
+        concurrency=concurrency or None,
+        closed=bool(concurrency and not rate),
+        rate=rate if 0 < rate < math.inf else None,
+    )
 
 
 def unused_settings(settings: LoadSettings, loads: Sequence[Load]) -> dict[str, str]:
     """The settings that these loads do not depend on, each with the reason."""
     rows, unused = loads[0].rows, {}
-    if not settings.workload or settings.concurrency or settings.request_rate or not rows[-1].arrival:
+    own_times = _is_timed(rows) and not settings.request_rate and not _searches(settings)
+    if not own_times:
         unused["speedup"] = "is for a file that plays at its own times, with no --concurrency or --request-rate"
-    if all(rate == math.inf for rate in _rates(settings)):
+    if not (own_times and settings.concurrency):
+        unused["keep_times"] = "is for a file with times, and --concurrency with no --request-rate"
+    if all(rate == math.inf for rate in _rates(settings)) and not _searches(settings):
         unused["burstiness"] = "needs a finite --request-rate"
     if not settings.preset or (settings.requests and (settings.concurrency or settings.request_rate)):
         unused["nodes"] = "multiplies the requests and the concurrency that --preset chooses, and it chooses neither"
@@ -74,13 +90,21 @@ def exact_lengths_notes(load: Load) -> list[str]:
     return [note] if load.rows[0].max_tokens_assumed else []
 
 
+def _is_timed(rows: Sequence[WorkloadRow]) -> bool:
+    return rows[-1].arrival > rows[0].arrival
+
+
+def _searches(settings: LoadSettings) -> bool:
+    return isinstance(settings, SweepSettings) and settings.find_capacity
+
+
 def _request_count(concurrency: int, rate: float, duration: float | None) -> int:
     """Enough to last for the duration, or else to make a fair sample."""
     if duration and rate < math.inf:
         return math.ceil(duration * rate if rate else min(duration * MAX_RATE, MAX_TIMED_REQUESTS)) + concurrency * (
             not rate
         )
-    return max(32, 4 * concurrency, int(10 * rate) if rate < math.inf else 0)
+    return max(FEWEST_REQUESTS, 4 * concurrency, int(10 * rate) if rate < math.inf else 0)
 
 
 def _with_preset(settings: LoadSettings) -> LoadSettings:
@@ -91,11 +115,13 @@ def _with_preset(settings: LoadSettings) -> LoadSettings:
         input_tokens=settings.input_tokens or "1024",
         output_tokens=settings.output_tokens or "128",
         requests=settings.requests or 640 * settings.nodes,
-        concurrency=settings.concurrency or (() if settings.request_rate else (128 * settings.nodes,)),
     )
 
 
-def _from_file(settings: LoadSettings, path: Path) -> list[WorkloadRow]:
+def read_rows(settings: LoadSettings) -> list[WorkloadRow] | None:
+    """As much of the workload file as the runs can send, if there is one."""
+    if not (path := settings.workload):
+        return None
     for name in ("preset", "input_tokens", "output_tokens", "shared_prefix_tokens"):
         if getattr(settings, name):
             raise InflightError(f"{flag(name)} is for made-up requests: give it or a workload file, not both.")
@@ -106,14 +132,13 @@ def _from_file(settings: LoadSettings, path: Path) -> list[WorkloadRow]:
             rows.append(row)
     if settings.requests and len(rows) < settings.requests:
         logger.warning("%s has only %d of the %d requests asked for.", path, len(rows), settings.requests)
-    start = rows[0].arrival
-    return [replace(row, arrival=(row.arrival - start) / settings.speedup) for row in rows[: settings.requests]]
+    return [replace(row, arrival=row.arrival / settings.speedup) for row in rows[: settings.requests]]
 
 
 def _needed(settings: LoadSettings) -> tuple[int | None, float]:
     """How much of a trace the runs can send: in requests, and in seconds of its own time."""
-    rates = _rates(settings)
-    if not rates and not settings.concurrency:
+    rates = [MAX_RATE] if _searches(settings) else _rates(settings)
+    if not rates and (settings.keep_times or not settings.concurrency):
         return settings.requests, (settings.duration or math.inf) * settings.speedup
     most = (settings.duration or math.inf) * max(rates or [MAX_RATE]) + max(settings.concurrency or [0])
     return settings.requests or (math.ceil(most) if most < math.inf else None), math.inf

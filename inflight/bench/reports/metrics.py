@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from inflight.bench.workloads.rows import WorkloadRow
 from inflight.errors import InflightError
 
 SLACK = 1e-6  # ms; a figure that equals its target meets it, whatever the rounding
+NOISE = 0.03  # two runs' figures that differ by less than this share count as equal
+CAPACITY = "capacity_per_s"  # a fact of the run that a search ended on: its rate, 0 for no rate, or None for any
 
 
 @dataclass(slots=True, kw_only=True)
@@ -34,6 +37,12 @@ class Outcome:
     generation_ms: float | None = None
     failure: str | None = None  # its kind
     error: str = ""  # and its message
+
+    @classmethod
+    def of(cls, row: WorkloadRow, due: float, sent: float, prompt_tokens: int) -> Self:
+        return cls(
+            id=row.id, arrival=due, held=sent - due, prompt_tokens=prompt_tokens, target_ttft_ms=row.target_ttft_ms
+        )
 
     def take_timings(self, timings: Mapping[str, Any]) -> None:
         """Take the engine's timings, from an answer or a step log."""
@@ -72,24 +81,31 @@ class Outcome:
         )
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Run:
     """One load on one engine, real or simulated."""
 
     label: str
+    series: str = ""  # the part of its label that names the engine, where a command runs several
+    load: str = ""  # and the part that names the load
+    rate: float | None = None  # requests a second, if an open loop offered that
     outcomes: list[Outcome] = field(default_factory=list)  # in the order of sending
-    settings: Mapping[str, Any] = field(default_factory=dict)  # the engine's, if it tells them
+    settings: dict[str, Any] = field(default_factory=dict)  # the engine's, if it tells them
     target_ttft_ms: float | None = None
     target_tpot_ms: float | None = None
     clients: int | None = None  # of a closed loop, in which each sends again as soon as it is answered
     lag_ms: float = 0.0  # how late the load generator sent, on average
     cpu_share: float = 0.0  # of one core, that the load generator took
-    assumptions: Sequence[str] = ()  # sentences that its figures must be read with
+    assumptions: list[str] = field(default_factory=list)  # sentences that its figures must be read with
     facts: dict[str, Any] = field(default_factory=dict)  # extra entries for its summary and its table column
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         return summarize(self.outcomes, self.target_ttft_ms, self.target_tpot_ms)
+
+    @property
+    def goodput(self) -> float:
+        return float(self.summary["goodput_per_s"])
 
     @cached_property
     def done(self) -> list[Outcome]:

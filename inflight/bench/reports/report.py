@@ -19,6 +19,7 @@ from inflight.bench.reports.diagnosis import diagnose, diagnose_request
 from inflight.bench.reports.metrics import Outcome, Run
 from inflight.bench.reports.terminal import comparison, latency_table
 from inflight.bench.reports.timeline import Span, StepUse, Timeline
+from inflight.bench.reports.verdict import Verdict, headline
 from inflight.records import check_writable, holds_record, numbered, save, write_or_rescue, writing
 from inflight.settings import CONFIG_VERSION
 
@@ -29,6 +30,7 @@ COLUMNS = (
     *("id", "failure", "error", "prompt_tokens", "cached_tokens", "output_tokens"),
     *("ttft_ms", "tpot_ms", "latency_ms", "context_ms", "generation_ms"),
 )
+LATER_COLUMNS = ("within_targets",)
 
 
 class Excerpt(NamedTuple):
@@ -51,25 +53,39 @@ def write_config(path: Path, settings: Mapping[str, Any]) -> None:
     save(path, _yaml({"version": CONFIG_VERSION, **settings}))
 
 
+def summary_json(runs: Sequence[Run], verdict: Verdict, timeline: Timeline | None = None) -> dict[str, Any]:
+    """The top level is the headline run's, and `runs` has all."""
+    results = [
+        {"label": run.label, "series": run.series, "load": run.load, "request_rate": run.rate}
+        | run.summary
+        | run.facts
+        | {"diagnosis": diagnose(run, timeline)}
+        for run in runs
+    ]
+    judged = {"version": VERSION, "passed": verdict.passed, "verdict": verdict.sentences}
+    return judged | results[runs.index(headline(runs))] | {"runs": results}
+
+
 def write_report(
-    folder: Path, title: str, runs: Sequence[Run], about: Mapping[str, Any], excerpt: Excerpt | None = None
+    folder: Path,
+    title: str,
+    runs: Sequence[Run],
+    verdict: Verdict,
+    about: Mapping[str, Any],
+    excerpt: Excerpt | None = None,
 ) -> None:
-    """`about` goes into the record. The summary's top level is the run with the most goodput, and `runs` has all."""
+    """`about` goes into the record."""
 
     def write(place: Path) -> None:
         place.mkdir(parents=True, exist_ok=True)
         _set_aside_report(place)
         # The measurements go first, so that a failure in describing or drawing them does not lose them.
         _write_requests(place / "requests.csv", runs)
-        results = [
-            {"label": run.label} | run.summary | run.facts | {"diagnosis": diagnose(run, excerpt and excerpt.timeline)}
-            for run in runs
-        ]
-        best = max(results, key=lambda result: result["goodput_per_s"])
-        _write(place / "summary.json", json.dumps({"version": VERSION, **best, "runs": results}, indent=2) + "\n")
+        summary = summary_json(runs, verdict, excerpt and excerpt.timeline)
+        _write(place / "summary.json", json.dumps(summary, indent=2) + "\n")
         made = {"version": VERSION, "title": title, "time": datetime.now(UTC).isoformat(timespec="seconds")}
         context = made | {"inflight": _release(), "hardware": _hardware()} | dict(about)
-        detailed = [result | {"engine": run.settings} for result, run in zip(results, runs, strict=True)]
+        detailed = [result | {"engine": run.settings} for result, run in zip(summary["runs"], runs, strict=True)]
         _write(place / "record.yaml", _yaml(context | {"results": detailed}))
         _write(place / "report.html", _page(title, runs, detailed, context, excerpt))
 
@@ -124,7 +140,7 @@ def _write_requests(path: Path, runs: Sequence[Run]) -> None:
 
     with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
         table = csv.writer(file)
-        table.writerow(["run", *COLUMNS, "arrival_s", "client_wait_ms", "queue_ms", "waited_most_for"])
+        table.writerow(["run", *COLUMNS, "arrival_s", "client_wait_ms", "queue_ms", "waited_most_for", *LATER_COLUMNS])
         for run in runs:
             start = min((each.arrival for each in run.outcomes), default=0)
             for each in run.outcomes:
@@ -135,9 +151,9 @@ def _write_requests(path: Path, runs: Sequence[Run]) -> None:
                     if each.context_ms is None
                     else [sum(waits.values()), max(waits, key=waits.__getitem__, default="")]
                 )
-                table.writerow(
-                    map(cell, [run.label, *own, each.arrival - start, 1000 * each.held, *(queue or ["", ""])])
-                )
+                times = each.arrival - start, 1000 * each.held, *(queue or ["", ""])
+                met = int(each.meets(run.target_ttft_ms, run.target_tpot_ms))
+                table.writerow(map(cell, [run.label, *own, *times, met]))
 
 
 def _page(

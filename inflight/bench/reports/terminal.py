@@ -4,7 +4,7 @@ import re
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from statistics import fmean
 
 from rich import box
@@ -13,8 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from inflight.bench.reports.diagnosis import PERCENTILES, diagnose
-from inflight.bench.reports.metrics import Outcome, Run
+from inflight.bench.reports.metrics import CAPACITY, Outcome, Run
 from inflight.bench.reports.timeline import Span, StepUse, Timeline
+from inflight.bench.reports.verdict import featured, grouped
 
 Cells = list[list[str]]  # the first row is the head
 LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "gap": "gap_ms", "latency": "latency_ms"}
@@ -29,6 +30,7 @@ STYLES = {
     "shared_prefix": ("s", "#7fb95a"),
     "policy": ("o", "#e08cb8"),
     "grammar": ("g", "#6b7280"),
+    "transfer": ("m", "#5bc0de"),
     "paused": ("P", "#d64545"),
 }
 BARS = " ▁▂▃▄▅▆▇█"
@@ -54,16 +56,33 @@ def latency_table(run: Run) -> Cells:
     return [["ms", *statistics], *([name, *(_cell(run, key, it) for it in statistics)] for name, key in rows.items())]
 
 
-def print_comparison(runs: Sequence[Run], latencies: bool = True) -> None:
-    _print_table(comparison(runs, latencies))
+def tables(runs: Sequence[Run]) -> list[Cells]:
+    """The figures of all the runs. A search shows the runs that it ended on, and several engines a table a load."""
+    if len(runs) == 1:
+        return [comparison(runs, latencies=False), latency_table(runs[0])]
+    by_series = grouped(runs, lambda run: run.series)
+    if any(CAPACITY in run.facts for run in runs):
+        tried = [
+            sorted((run for run in each if run.rate), key=lambda run: run.rate or 0) for each in by_series.values()
+        ]
+        shares = ([f"{run.summary['within_targets']:.1%} at {run.rate:g}/s" for run in each] for each in tried)
+        return [
+            comparison(featured(runs)),
+            [["tried", *by_series], *(["", *row] for row in zip_longest(*shares, fillvalue=""))],
+        ]
+    if 1 < len(by_series) < len(runs):
+        return [
+            [[load, *(run.series for run in rivals)], *comparison(rivals)[1:]]
+            for load, rivals in grouped(runs, lambda run: run.load).items()
+        ]
+    return [comparison(runs)]
 
 
 def print_runs(runs: Sequence[Run], timeline: Timeline | None = None) -> None:
-    print_comparison(runs, latencies=len(runs) > 1)
-    if len(runs) == 1:
-        _print_table(latency_table(runs[0]))
+    for table in tables(runs):
+        print_table(table)
     told: set[str] = set()
-    for run in runs:
+    for run in featured(runs):
         findings = [each for each in diagnose(run, timeline) if each not in told]
         told.update(each for each in findings if "too few samples" in each or each in run.assumptions)
         print_findings(run.label if len(runs) > 1 else "Diagnosis", findings)
@@ -141,7 +160,9 @@ def _figures(run: Run, latencies: bool) -> dict[str, str]:
         figures["goodput/s"] = f"{summary['goodput_per_s']:,.2f}"
     figures["cached"] = f"{summary['cached_share']:.1%}"
     for name, value in run.facts.items():
-        figures[name.replace("_per_", "/").replace("_", " ")] = value if isinstance(value, str) else f"{value:,}"
+        figures[name.replace("_per_", "/").replace("_", " ")] = (
+            f"{value:,}" if isinstance(value, int | float) else value or "-"
+        )
     if waits := summary["mean_wait_ms"]:
         figures["waited most for"] = max(waits, key=waits.get)
     return figures
@@ -154,7 +175,7 @@ def _cell(run: Run, key: str, statistic: str) -> str:
     return "*" * (samples < PERCENTILES.get(statistic, 0)) + f"{run.summary[key][statistic]:,.1f}"
 
 
-def _print_table(cells: Cells) -> None:
+def print_table(cells: Cells) -> None:
     table = Table(cells[0][0], box=box.SIMPLE_HEAD, show_edge=False)
     for name in cells[0][1:]:
         table.add_column(printable(name), justify="right")

@@ -14,8 +14,8 @@ from inflight.bench.load.engine_target import EngineTarget
 from inflight.bench.load.generator import measure, warm_up
 from inflight.bench.load.plan import Load
 from inflight.bench.load.settings import LoadSettings
-from inflight.bench.reports.metrics import Run
-from inflight.bench.simulation.simulator import cap_notes, simulate, tokenized
+from inflight.bench.reports.metrics import NOISE, Run
+from inflight.bench.simulation.simulator import simulate_run, tokenized
 from inflight.bench.simulation.step_samples import read_samples
 from inflight.engine.async_engine import AsyncEngine
 from inflight.engine.cost.fit import fit_costs, median_error
@@ -29,7 +29,6 @@ BASELINE_SECONDS = 15  # of sending, unless the user has said how much
 # A candidate's score is its goodput on a somewhat faster and slower device, under tighter and looser targets.
 SLOWDOWNS = (0.88, 1.0, 1.12)
 TARGET_SCALES = (0.85, 0.95, 1.0, 1.05)
-MARGIN = 1.03  # a gain below this is noise, and the defaults stay
 SEATS = sorted(base << power for base in (2, 3) for power in range(11))
 
 
@@ -56,17 +55,17 @@ class Tuner:
         self._rows = self._load.rows  # as the simulator takes them
 
     def best(self) -> Trial:
-        defaults, best = self.trials[0], max(self.trials, key=lambda trial: _goodput(trial.run))
-        return best if _goodput(best.run) > MARGIN * _goodput(defaults.run) else defaults
+        defaults, best = self.trials[0], max(self.trials, key=lambda trial: trial.run.goodput)
+        return best if best.run.goodput > (1 + NOISE) * defaults.run.goodput else defaults
 
     def verdict(self) -> str:
         defaults, best = self.trials[0], self.best()
-        if not _goodput(best.run):
+        if not best.run.goodput:
             return "No request met the targets under any setting: lower the load, or relax them."
         aim = "" if best.run.target_ttft_ms or best.run.target_tpot_ms else " With no targets, that is throughput."
         if best is defaults:
-            return f"Nothing clearly beat the defaults' goodput of {_goodput(best.run):,.2f} requests a second.{aim}"
-        gain = f"{_goodput(best.run):,.2f} requests a second, against the defaults' {_goodput(defaults.run):,.2f}"
+            return f"Nothing clearly beat the defaults' goodput of {best.run.goodput:,.2f} requests a second.{aim}"
+        gain = f"{best.run.goodput:,.2f} requests a second, against the defaults' {defaults.run.goodput:,.2f}"
         return f"The best is {best.run.label}, with a goodput of {gain}.{aim}"
 
     async def in_simulation(self, profile: Profile) -> None:
@@ -99,7 +98,7 @@ class Tuner:
                 # The first run paid for a cold engine, which would make all later ones look better.
                 self.trials[0] = Trial(defaults, await self._measure(engine, defaults, None))
         for trial in self.trials:
-            trial.run.facts["simulated_goodput_per_s"] = round(_goodput(self._simulate(trial.candidate, profile)), 2)
+            trial.run.facts["simulated_goodput_per_s"] = round(self._simulate(trial.candidate, profile).goodput, 2)
 
     def _begin(self, defaults: Candidate, run: Run) -> None:
         if not run.done:
@@ -143,9 +142,7 @@ class Tuner:
     def _simulate(self, candidate: Candidate, profile: Profile) -> Run:
         settings = replace(self._settings, step_log=None, **candidate._asdict())
         run = self._new_run(candidate)
-        run.outcomes = simulate(self._rows, settings, profile, self._load.concurrency).outcomes
-        run.assumptions = cap_notes(self._rows)
-        run.settings = asdict(settings.limits(profile.limits)) | candidate._asdict()
+        simulate_run(replace(self._load, rows=self._rows), settings, profile, run)
         return run
 
     def _score(self, candidate: Candidate, profile: Profile) -> float:
@@ -176,10 +173,6 @@ class Tuner:
             clients=self._load.concurrency,
             facts=candidate._asdict(),
         )
-
-
-def _goodput(run: Run) -> float:
-    return float(run.summary["goodput_per_s"])
 
 
 def _fitted(log: Path) -> Profile:

@@ -30,6 +30,10 @@ class WorkloadRow:
     # The id of the turn before. This row is sent when that ends, with that one's prompt and answer before its own.
     follows: str | None = None
 
+    @property
+    def takes_cap(self) -> bool:
+        return self.max_tokens is None or self.max_tokens_assumed
+
     def placeholder_prompt(self, index: int) -> "array[int]":
         """Token ids for simulation: equal pieces give equal tokens. `index` must be unique to the row."""
         tokens = array("i")

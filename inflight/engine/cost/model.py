@@ -65,6 +65,7 @@ class Profile:
     source: Literal["fixed", "computed", "fitted"]
     costs: Costs
     limits: Limits = field(default=AMPLE)  # the device's defaults
+    token_bytes: int = 0  # of the KV cache, on all ranks together; 0 if unknown
 
     def save(self, path: Path) -> None:
         save(path, json.dumps({"version": VERSION} | asdict(self), indent=2) + "\n")

@@ -102,6 +102,13 @@ def test_failed_and_cut_streams_never_count_and_users_text_stays_text(serve, tmp
     assert "<b>" not in page and "=&lt;b&gt;$500$ (http_500)</text>" in page
 
 
+@pytest.mark.parametrize(("share", "exit_code"), [(None, 1), (0.6, 1), (0.5, 0)])
+def test_a_failed_request_fails_the_command_unless_a_share_allows_it(serve, tmp_path, share, exit_code):
+    flags = ("--min-within-targets", share) if share else ()
+    result = bench(workload(tmp_path, {}, {"output_tokens": 3}), "--url", serve(faults={3: 500}).url, "--json", *flags)
+    assert (result.exit_code, json.loads(result.stdout)["passed"]) == (exit_code, not exit_code)
+
+
 def test_a_stream_that_stalls_times_out(serve, tmp_path):
     result = bench("--url", serve(faults={2: "hang"}).url, "--output-tokens", 2, "--requests", 1, "--timeout", 1)
     assert result.exit_code == 1 and "1 of 1 requests failed as timeout" in result.stdout

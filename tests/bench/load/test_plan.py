@@ -46,7 +46,7 @@ def test_the_chatqna_preset_grows_with_the_nodes():
 def test_a_file_keeps_its_times_unless_a_load_is_given(tmp_path):
     path = tmp_path / "load.jsonl"
     path.write_text("".join(f'{{"arrival": {at}, "prompt_tokens": 1, "output_tokens": 1}}\n' for at in (10, 14, 30)))
-    assert [row.arrival for row in plan(workload=path, speedup=2, requests=2)[0].rows] == [0, 2]
+    assert [row.arrival for row in plan(workload=path, speedup=2, requests=2)[0].rows] == [5, 7]
     assert [row.arrival for row in plan(workload=path, concurrency=2)[0].rows] == [0, 0, 0]
 
 

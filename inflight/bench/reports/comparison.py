@@ -1,0 +1,179 @@
+"""Saved results side by side: each figure's ratio to the first result's, and whether that is more than noise."""
+
+import csv
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
+from numpy.typing import NDArray
+
+from inflight.bench.reports.diagnosis import PERCENTILES
+from inflight.bench.reports.metrics import CAPACITY, NOISE
+from inflight.bench.reports.report import VERSION
+from inflight.errors import InflightError
+
+# Neighbours in a queue share their luck, so a run's requests are resampled in blocks, and not one by one.
+BLOCKS, RESAMPLES, CONFIDENCE = 10, 400, 99
+Columns = Mapping[str, NDArray[np.float64]]
+
+
+class Metric(NamedTuple):
+    path: tuple[str, ...]  # in a summary
+    more_is_better: bool
+    of_requests: Callable[[Columns], float] | None
+    fewest: int = BLOCKS  # requests that it takes to judge it
+
+
+def _rate(column: str) -> Callable[[Columns], float]:
+    return lambda requests: requests[column].sum() / requests["interval"].sum()
+
+
+def _percentile(column: str, rank: str) -> Metric:
+    def of_requests(requests: Columns) -> float:
+        values = requests[column][~np.isnan(requests[column])]
+        return float(np.percentile(values, int(rank[1:]))) if values.size else math.nan
+
+    return Metric((column, rank), False, of_requests, PERCENTILES[rank])
+
+
+METRICS = {
+    "capacity/s": Metric((CAPACITY,), True, None),
+    "goodput/s": Metric(("goodput_per_s",), True, _rate("within_targets")),
+    "within targets": Metric(("within_targets",), True, lambda requests: requests["within_targets"].mean()),
+    "output tokens/s": Metric(("output_tokens_per_s",), True, _rate("output_tokens")),
+    **{
+        f"{name} {rank} ms": _percentile(f"{name.lower()}_ms", rank)
+        for name in ("TTFT", "TPOT", "latency")
+        for rank in ("p50", "p90", "p99")
+    },
+}
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    name: str
+    summary: Mapping[str, Any]
+    requests: Columns  # in the order of sending
+    terms: Mapping[str, Any]  # the load and the targets, as far as they were recorded
+
+    def value(self, metric: Metric) -> float | None:
+        value: Any = self.summary
+        for key in metric.path:
+            value = value and value.get(key)
+        return None if value is None else float(value)
+
+
+def read_results(folder: Path) -> list[SavedRun]:
+    """From the folder of --out, or a file in it."""
+    folder = folder.parent if folder.is_file() else folder
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        if summary["version"] != VERSION:
+            raise ValueError(f"they have version {summary['version']}, not {VERSION}")
+        record = yaml.safe_load((folder / "record.yaml").read_bytes())
+        terms = dict(record["workload"]) if isinstance(record.get("workload"), dict) else {}
+        if "settings" in record:
+            terms |= {name: record["settings"].get(name) for name in ("target_ttft_ms", "target_tpot_ms")}
+        with (folder / "requests.csv").open(encoding="utf-8-sig", newline="") as file:
+            rows = csv.DictReader(file)
+            runs = [SavedRun(str(folder), run, _columns(rows, run), terms) for run in summary["runs"]]
+        return [run for run in runs if CAPACITY in run.summary] or runs
+    except OSError as error:
+        raise InflightError(f"Cannot read {error.filename}: {error.strerror}. Give a folder of --out.") from error
+    except (ValueError, TypeError, KeyError, AttributeError, csv.Error, yaml.YAMLError) as error:
+        raise InflightError(f"Cannot read the results in {folder}: {type(error).__name__}: {error}.") from error
+
+
+def _columns(lines: Iterator[Mapping[str, str]], summary: Mapping[str, Any]) -> Columns:
+    rows = list(islice(lines, summary["requests"]))
+    if len(rows) < summary["requests"] or not rows:
+        raise ValueError("requests.csv has fewer requests than summary.json counts")
+    names = "arrival_s", "output_tokens", "ttft_ms", "tpot_ms", "latency_ms", "within_targets"
+    columns = {name: np.array([float(row.get(name) or "nan") for row in rows]) for name in names}
+    if "within_targets" not in rows[0]:  # as from release 0.1.0. To judge the noise, take those that began soonest
+        columns["within_targets"] = 1.0 * (
+            columns["ttft_ms"].argsort().argsort() < summary["within_targets"] * len(rows)
+        )
+    columns["output_tokens"] *= ~np.isnan(columns["latency_ms"])
+    finishes = np.sort(columns["arrival_s"] + np.nan_to_num(columns["latency_ms"]) / 1000)
+    return columns | {"interval": np.diff(finishes, prepend=0)}
+
+
+def matched(results: Sequence[Sequence[SavedRun]]) -> dict[str, list[SavedRun]]:
+    """The runs to set side by side, under a heading. One folder's runs are compared with each other."""
+    if len(results) == 1:
+        if len(results[0]) == 1:
+            raise InflightError(f"{results[0][0].name} holds one run: give another folder to compare it with.")
+        return {"": [SavedRun(run.summary["label"], run.summary, run.requests, run.terms) for run in results[0]]}
+    if all(len(runs) == 1 for runs in results):
+        return {"": [run for (run,) in results]}
+    for key in ("label", "load", "series"):
+        named = [{run.summary.get(key, run.summary["label"]): run for run in runs} for runs in results]
+        shared = [name for name in named[0] if all(name in each for each in named)]
+        if shared and all(len(each) == len(runs) for each, runs in zip(named, results, strict=True)):
+            return {name: [each[name] for each in named] for name in shared}
+    held = "; ".join(f"{runs[0].name} has {' / '.join(run.summary['label'] for run in runs)}" for runs in results)
+    raise InflightError(f"These results have no run in common: {held}.")
+
+
+def compare_runs(base: SavedRun, other: SavedRun) -> dict[str, dict[str, Any]]:
+    """By metric: both values, their ratio, and whether the other's is better, worse or within noise."""
+    draws = np.random.default_rng(0).integers(BLOCKS, size=(RESAMPLES, BLOCKS))
+    # Runs at two capacities had different rates, so their other figures are no contest.
+    searched = CAPACITY in base.summary and CAPACITY in other.summary
+    compared = {}
+    for name, metric in METRICS.items():
+        before, after = base.value(metric), other.value(metric)
+        if before is None or after is None:
+            continue
+        if searched and metric.of_requests:
+            judged = "at its capacity"
+        elif abs(after - before) <= NOISE * before:
+            judged = "within noise"
+        elif min(base.summary["requests"], other.summary["requests"]) < metric.fewest:
+            judged = "too few requests"
+        elif metric.of_requests and _may_be_chance(metric.of_requests, base, other, draws):
+            judged = "within noise"
+        else:
+            judged = "better" if (after > before) == metric.more_is_better else "worse"
+        compared[name] = {"base": before, "value": after, "ratio": after / before if before else None, "is": judged}
+    return compared
+
+
+def _may_be_chance(figure: Callable[[Columns], float], base: SavedRun, other: SavedRun, draws: NDArray[Any]) -> bool:
+    """Both runs get the same draws of blocks, so that what they share, such as a ramp or a burst, cancels."""
+
+    def resampled(run: SavedRun) -> Iterator[float]:
+        blocks = np.array_split(np.arange(run.summary["requests"]), BLOCKS)
+        for draw in draws:
+            chosen = np.concatenate([blocks[block] for block in draw])
+            yield figure({name: column[chosen] for name, column in run.requests.items()})
+
+    with np.errstate(all="ignore"):  # a draw may have only requests that failed, or that ended at one moment
+        differences = np.nan_to_num(np.subtract(list(resampled(other)), list(resampled(base))))
+        low, high = np.percentile(differences, [50 - CONFIDENCE / 2, 50 + CONFIDENCE / 2], method="nearest")
+    return bool(low <= 0 <= high)
+
+
+def conclusion(base: SavedRun, other: SavedRun, compared: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    better, worse = ([name for name, it in compared.items() if it["is"] == word] for word in ("better", "worse"))
+    parts = [f"{word} in {', '.join(names)}" for word, names in (("better", better), ("worse", worse)) if names]
+    if parts:
+        overall = (
+            "Neither is better throughout" if better and worse else f"{(other if better else base).name} is better"
+        )
+        yield f"{overall}: {other.name} is {', and '.join(parts)}."
+    elif any(it["is"] == "too few requests" for it in compared.values()):
+        yield f"{other.name} differs from {base.name} within noise, or in figures that need more requests to judge."
+    else:
+        yield f"{other.name} differs from {base.name} only within noise."
+    differing = [name for name in base.terms if other.terms.get(name, base.terms[name]) != base.terms[name]]
+    if differing:
+        listed = ", ".join(f"{name} ({base.terms[name]} and {other.terms[name]})" for name in differing)
+        yield f"They were not measured alike: they differ in {listed}."

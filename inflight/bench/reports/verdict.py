@@ -1,0 +1,99 @@
+"""What a command's runs come to, in a few sentences, and whether they pass as a gate."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from inflight.bench.reports.diagnosis import duration
+from inflight.bench.reports.metrics import CAPACITY, NOISE, Run
+
+
+class Verdict(NamedTuple):
+    sentences: list[str]
+    passed: bool = True
+
+
+def grouped(runs: Sequence[Run], key: Callable[[Run], str]) -> dict[str, list[Run]]:
+    return {name: [run for run in runs if key(run) == name] for name in dict.fromkeys(map(key, runs))}
+
+
+def headline(runs: Sequence[Run]) -> Run:
+    """The run at the highest capacity, or else the one with the most goodput."""
+    return max(runs, key=lambda run: (CAPACITY in run.facts, run.facts.get(CAPACITY) or 0, run.goodput))
+
+
+def featured(runs: Sequence[Run]) -> list[Run]:
+    """The runs to show in detail. Of a search, or of several engines under several loads, each engine's best."""
+    by_series = grouped(runs, lambda run: run.series)
+    if any(CAPACITY in run.facts for run in runs) or 1 < len(by_series) < len(runs):
+        return list(map(headline, by_series.values()))
+    return list(runs)
+
+
+def judge(runs: Sequence[Run], share: float | None = None, may_fail: bool = True) -> Verdict:
+    """Each run must have `share` of its requests within the targets. With no share, all must succeed, or `may_fail`."""
+    if searched := [run for run in runs if CAPACITY in run.facts]:
+        passed = all(run.facts[CAPACITY] for run in searched)
+        return Verdict([*_capacities(searched, share or 0), *terms(runs[0])], passed)
+    if share is None:
+        short = [run for run in runs if run.summary["failures"]]
+        faults = [
+            f"{run.label}: {len(run.outcomes) - len(run.done):,} of {len(run.outcomes):,} failed." for run in short
+        ]
+    else:
+        short = [run for run in runs if run.summary["within_targets"] < share]
+        faults = [
+            f"{run.label}: {run.summary['within_targets']:.1%} were within the targets, "
+            f"below --min-within-targets {share:g}."
+            for run in short
+        ]
+    return Verdict([*faults, *_best(runs), *terms(runs[0])], not short or (share is None and may_fail))
+
+
+def terms(run: Run) -> Iterator[str]:
+    """What the figures must be read with."""
+    targets = {"TTFT": run.target_ttft_ms, "TPOT": run.target_tpot_ms}
+    if named := [f"a {name} of {ms:,g} ms" for name, ms in targets.items() if ms is not None]:
+        yield f"The target{'s are' if named[1:] else ' is'} {' and '.join(named)}."
+    if profile := run.settings.get("profile"):
+        yield f"No model ran: the step times are those of a cost model, {profile}."
+
+
+def _capacities(searched: Sequence[Run], share: float) -> Iterator[str]:
+    first = searched[0]
+    for run in sorted(searched, key=lambda run: -(run.facts[CAPACITY] or 0)):
+        name, rate = f"The capacity of {run.series}" if run.series else "The capacity", run.facts[CAPACITY]
+        if rate is None:
+            yield (
+                f"{name} was not found: the targets held at {run.rate:,g} requests a second, though only "
+                f"{run.summary['requests_per_s']:,.1f} were answered. Give a tighter TTFT target, or more requests."
+            )
+        elif not rate:
+            yield f"{name} is 0: at {run.load}, only {run.summary['within_targets']:.0%} were within the targets."
+        elif run is first or not first.facts[CAPACITY]:
+            yield f"{name} is {rate:,g} requests a second, with at least {100 * share:g}% within the targets."
+        else:
+            yield f"{name} is {rate:,g} requests a second, {rate / first.facts[CAPACITY]:.2f} times {first.series}'s."
+
+
+def _best(runs: Sequence[Run]) -> Iterator[str]:
+    contests = {"": list(runs)}
+    if len({run.series for run in runs}) > 1:
+        contests = grouped(runs, lambda run: run.load)
+    for load, rivals in contests.items():
+        best, names = headline(rivals), {run: run.series if load else run.label for run in rivals}
+        if not best.done:
+            continue
+        summary, tied = best.summary, [run for run in rivals if (1 + NOISE) * run.goodput >= best.goodput]
+        figures = f"{best.goodput:,.2f} requests a second ({summary['within_targets']:.1%} of those sent)"
+        if len(rivals) == 1:
+            words = f"The goodput is {figures}, with a median TTFT of {duration(summary['ttft_ms']['p50'])}."
+        elif len(tied) == 1:
+            words = f"{names[best]} has the most goodput: {figures}."
+        else:
+            quickest = min((run for run in tied if run.done), key=lambda run: run.summary["latency_ms"]["mean"])
+            words = (
+                f"{'All' if len(tied) == len(rivals) else ' and '.join(names[run] for run in tied)} are within "
+                f"{NOISE:.0%} of the most goodput, {figures}. Of them, {names[quickest]} has the lowest mean "
+                f"latency: {duration(quickest.summary['latency_ms']['mean'])}."
+            )
+        yield f"{load.capitalize()}: {words}" if len(contests) > 1 else words

@@ -1,0 +1,120 @@
+"""One load on two targets: sweeps, capacity, exit codes and replays."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import yaml
+
+from inflight.bench.reports import report
+
+# Four seats, each taken for ten steps of 10 ms: 40 requests a second.
+FORTY = "--step-time 0.01 --max-batch-size 4 --input-tokens 4 --output-tokens 10 --policy fcfs"
+TIMED = "".join(f'{{"arrival": {at}, "prompt_tokens": 4, "output_tokens": 1}}\n' for at in (5, 5, 15))
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    monkeypatch.setattr(report, "_page", lambda *arguments: "page")
+
+
+def figures(inflight, line, exit_code=0):
+    result = inflight(f"{line} --json")
+    assert result.exit_code == exit_code and result.stdout, result.exception
+    return json.loads(result.stdout)
+
+
+def test_the_capacity_of_evenly_spaced_requests_is_the_seats_over_their_time(inflight):
+    found = figures(inflight, f"simulate {FORTY} --find-capacity --burstiness 0 --target-ttft-ms 100 --requests 250")
+    assert found["capacity_per_s"] == pytest.approx(40, rel=0.03) and found["within_targets"] >= 0.9
+    above = min(
+        (run for run in found["runs"] if run["request_rate"] > found["capacity_per_s"]),
+        key=lambda run: run["request_rate"],
+    )
+    assert above["within_targets"] < 0.9 and above["request_rate"] <= 1.025 * found["capacity_per_s"]
+
+
+def test_one_seat_under_poisson_arrivals_is_an_md1_queue(inflight):
+    """Erlang: a wait is at most one service time with probability (1 - load) * exp(load)."""
+    seat = "--step-time 0.1 --max-batch-size 1 --input-tokens 1 --output-tokens 1 --policy fcfs"
+    run = figures(inflight, f"simulate {seat} --target-ttft-ms 200 --request-rate 5 --requests 3000")
+    assert run["within_targets"] == pytest.approx(0.5 * math.exp(0.5), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("target", "capacity", "words"), [("--target-ttft-ms 5", 0, "is 0"), ("--target-tpot-ms 11", None, "was not found")]
+)
+def test_targets_that_bound_no_rate_fail_the_search(inflight, target, capacity, words):
+    found = figures(inflight, f"simulate {FORTY} --find-capacity --requests 40 {target}", exit_code=1)
+    assert found["capacity_per_s"] == capacity and words in found["verdict"][0] and len(found["runs"]) < 6
+
+
+def test_a_sweep_runs_each_policy_at_each_rate_and_a_share_gates_it(inflight):
+    line = f"simulate {FORTY},static-batch --request-rate 10,80 --requests 40 --target-ttft-ms 120"
+    swept = figures(inflight, line)
+    assert [(run["series"], run["request_rate"], run["within_targets"] > 0.9) for run in swept["runs"]] == [
+        (policy, rate, rate == 10) for policy in ("fcfs", "static-batch") for rate in (10, 80)
+    ]
+    gated = inflight(f"{line} --min-within-targets 0.9")
+    assert gated.exit_code == 1 and "fcfs, 80 a second: " in gated.stdout.splitlines()[1]
+    assert inflight(f"{line} --min-within-targets 0.1").exit_code == 0
+
+
+def test_a_duration_ends_a_closed_loop_in_virtual_time(inflight):
+    line = "simulate --step-time 0.01 --output-tokens 10 --concurrency 3 --duration 1 --turns 3"
+    assert figures(inflight, line)["requests"] == 3 * 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "seconds", "ttft"),
+    [
+        ("", 11, 1),
+        ("--speedup 2", 6, 1),
+        ("--concurrency 1", 3, 1),
+        ("--concurrency 1 --keep-times", 11, 1),
+        ("--concurrency 1 --request-rate inf", 3, 3),
+        ("--duration 10", 1, 1),
+    ],
+)
+def test_a_file_plays_as_it_does_in_bench(inflight, flags, seconds, ttft):
+    Path("timed.jsonl").write_text(TIMED)
+    played = figures(inflight, f"simulate timed.jsonl --step-time 1 {flags}")
+    assert (played["seconds"], played["ttft_ms"]["max"]) == (seconds, 1000 * ttft)
+
+
+def test_a_record_replays_the_same_requests_on_either_target(inflight, tiny_model):
+    load = "--concurrency 1,3 --requests 6 --turns 2 --input-tokens 5-40 --output-tokens 2-9 --seed 7"
+    real = figures(inflight, f"bench --model {tiny_model} --step-time 0 --policy fair {load} --out real")
+    simulated = figures(inflight, "simulate real/record.yaml --step-time 1 --out simulated")
+    again = figures(inflight, "simulate --config simulated/record.yaml")
+
+    def lengths(summary):
+        return [(run["load"], run["mean_input_tokens"], run["mean_output_tokens"]) for run in summary["runs"]]
+
+    assert lengths(real) == lengths(simulated) and simulated["series"] == "fair" and again == simulated
+    assert real["runs"] == json.loads(Path("real/summary.json").read_text())["runs"]
+    assert figures(inflight, "compare real simulated")["comparisons"][1]["run"] == "concurrency 3"
+
+
+def test_a_record_names_no_server_to_send_to(inflight):
+    record = {"version": 1, "title": "m at http://a/v1", "results": [], "workload": {}, "extra_fields": ["seed"]}
+    Path("record.yaml").write_text(yaml.safe_dump(record | {"settings": {"model": "m", "url": "none://server"}}))
+    assert "Give --url" in str(inflight("bench record.yaml").exception)
+    assert "give --extra-body again" in str(inflight("bench record.yaml --url none://server").exception)
+
+
+def test_compare_tells_a_gain_from_another_seeds_noise(inflight):
+    load = "simulate --max-batch-size 4 --input-tokens 4 --output-tokens 1-9 --request-rate 60 --requests 500"
+    for name, flags in {"a": "--step-time 0.01", "b": "--step-time 0.01 --seed 1", "c": "--step-time 0.005"}.items():
+        inflight(f"{load} {flags} --out {name}")
+    seed, faster = figures(inflight, "compare a b c --fail-if-worse")["comparisons"]
+    assert {figure["is"] for figure in seed["figures"].values()} == {"within noise"}
+    assert any(abs(figure["ratio"] - 1) > 0.1 for figure in seed["figures"].values())
+    assert "only within noise" in seed["verdict"][0] and "seed (0 and 1)" in seed["verdict"][1]
+    assert faster["figures"]["TPOT p50 ms"] == pytest.approx({"base": 10, "value": 5, "ratio": 0.5, "is": "better"})
+    worse = inflight("compare c a --fail-if-worse")
+    assert worse.exit_code == 1 and "c is better: a is worse in" in worse.stdout and "2.00x worse" in worse.stdout
+    Path("b/requests.csv").write_text("run,id\n")
+    assert "fewer requests" in str(inflight("compare a b").exception)
+    assert "Cannot read none/summary.json" in str(inflight("compare a none").exception)
