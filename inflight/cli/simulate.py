@@ -126,7 +126,8 @@ def _unused(settings: SimulationSettings, rows: "Sequence[WorkloadRow] | None", 
 
 def _report(settings: SimulationSettings, profile: Profile, runs: "list[Run]", as_json: bool, out: Path | None) -> bool:
     """Whether the runs pass."""
-    from inflight.bench.reports.verdict import grouped, headline, judge
+    from inflight.bench.reports.metrics import grouped
+    from inflight.bench.reports.verdict import headline, judge
 
     sizes = sorted({len(run.outcomes) for run in runs})
     title = f"{sizes[0]:,}{f' to {sizes[-1]:,}' * (len(sizes) > 1)} requests on {profile.name}{SOURCES[profile.source]}"

@@ -3,6 +3,7 @@
 import hmac
 import json
 import socket
+from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import httpx
@@ -12,7 +13,9 @@ from starlette.testclient import TestClient
 
 from inflight import InflightError
 from inflight.server.app import App
-from inflight.server.http import Route
+from inflight.server.common.bodies import QueuedBody
+from inflight.server.common.service import Service
+from inflight.server.http import Caller, Route
 from inflight.server.settings import ServerSettings
 from tests.server.support import CHAT, COMPLETIONS, HELLO, saying
 
@@ -153,3 +156,10 @@ def test_no_url_is_fetched_for_a_request(paced):
         with pytest.raises(BlockingIOError):
             bait.accept()
     assert httpx.get(paced.url + "/docs", trust_env=False).status_code == 404  # its scripts would come from elsewhere
+
+
+@pytest.mark.parametrize(("keys", "tenants"), [((), 3), (("a",), 3), (("a", "b"), 1)])
+def test_user_names_the_tenant_unless_keys_tell_callers_apart(keys, tenants):
+    service, caller = SimpleNamespace(settings=ServerSettings(api_key=keys)), Caller("", "key-0" * bool(keys), 0)
+    options = [Service.request_options(service, QueuedBody(user=user), caller, "") for user in ("ann", "bo", "")]
+    assert len({each.tenant for each in options}) == tenants and len({each.cache_salt for each in options}) == 1

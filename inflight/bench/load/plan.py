@@ -5,7 +5,7 @@ import logging
 import math
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from inflight.bench.load.settings import LoadSettings, SweepSettings
@@ -122,7 +122,7 @@ def read_rows(settings: LoadSettings) -> list[WorkloadRow] | None:
     """As much of the workload file as the runs can send, if there is one."""
     if not (path := settings.workload):
         return None
-    for name in ("preset", "input_tokens", "output_tokens", "shared_prefix_tokens"):
+    for name in ("preset", "input_tokens", "output_tokens", "shared_prefix_tokens", "tenants"):
         if getattr(settings, name):
             raise InflightError(f"{flag(name)} is for made-up requests: give it or a workload file, not both.")
     rows, turns = [], dict[str | None, int]()
@@ -150,6 +150,7 @@ def _synthetic(settings: LoadSettings, requests: int) -> list[WorkloadRow]:
     chance, turns = random.Random(settings.seed), settings.turns or 1
     inputs, outputs = _lengths(settings, "input_tokens"), _lengths(settings, "output_tokens")
     rows: list[WorkloadRow] = []
+    tenants = _tenants(settings)
     for index in range(requests):
         conversation, turn = divmod(index, turns)
         pieces = [(-1 - index, chance.randint(*inputs))]
@@ -160,10 +161,17 @@ def _synthetic(settings: LoadSettings, requests: int) -> list[WorkloadRow]:
             prompt_tokens=sum(length for _, length in pieces),
             output_tokens=chance.randint(*outputs),
             pieces=pieces,
+            tenant=rows[-1].tenant if turn else next(tenants),
             follows=rows[-1].id if turn else None,
         )
         rows.append(row)
     return rows
+
+
+def _tenants(settings: LoadSettings) -> Iterator[str]:
+    chance, names = random.Random(f"tenants {settings.seed}"), range(1, len(settings.tenants) + 1)
+    while True:
+        yield f"tenant-{chance.choices(names, settings.tenants)[0]}" if names else ""
 
 
 def _at_rate(rows: Sequence[WorkloadRow], rate: float, settings: LoadSettings) -> list[WorkloadRow]:

@@ -32,6 +32,7 @@ class LoadSettings(Settings):
     shared_prefix_tokens: int = setting(0, "Tokens of a shared prefix before each made-up prompt.", minimum=0)
     prefixes: int = setting(1, "How many different prefixes there are.", minimum=1)
     turns: int | None = setting(None, "Turns in a conversation. Default: 1, or all of ShareGPT's.", minimum=1)
+    tenants: tuple[int, ...] = setting((), "Made-up tenants, by their shares of the requests, such as 9,1.", minimum=1)
     preset: Literal["chatqna"] | None = setting(None, "OPEA's load: 1,024 tokens in, 128 out, 640 queries at 128.")
     nodes: int = setting(1, "Multiplies the preset's queries and concurrency.", minimum=1)
     warmup: int = setting(2, "Requests sent first, and not counted.", minimum=0)

@@ -46,6 +46,7 @@ METRICS = {
     "capacity/s": Metric((CAPACITY,), True, None),
     "goodput/s": Metric(("goodput_per_s",), True, _rate("within_targets")),
     "within targets": Metric(("within_targets",), True, lambda requests: requests["within_targets"].mean()),
+    "fairness": Metric(("fairness",), True, None),
     "output tokens/s": Metric(("output_tokens_per_s",), True, _rate("output_tokens")),
     **{
         f"{name} {rank} ms": _percentile(f"{name.lower()}_ms", rank)
@@ -132,7 +133,7 @@ def compare_runs(base: SavedRun, other: SavedRun) -> dict[str, dict[str, Any]]:
         before, after = base.value(metric), other.value(metric)
         if before is None or after is None:
             continue
-        if searched and metric.of_requests:
+        if searched and metric.path != (CAPACITY,):
             judged = "at its capacity"
         elif abs(after - before) <= NOISE * before:
             judged = "within noise"

@@ -1,20 +1,24 @@
 """A run's metrics. Real and simulated runs share these definitions."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from operator import attrgetter
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from inflight.bench.reports.fairness import fairness
 from inflight.bench.workloads.rows import WorkloadRow
 from inflight.errors import InflightError
 
 SLACK = 1e-6  # ms; a figure that equals its target meets it, whatever the rounding
 NOISE = 0.03  # two runs' figures that differ by less than this share count as equal
 CAPACITY = "capacity_per_s"  # a fact of the run that a search ended on: its rate, 0 for no rate, or None for any
+GROUPINGS = ("tenant", "priority")
+T = TypeVar("T")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -32,6 +36,8 @@ class Outcome:
     counted: bool = True  # false if the server did not say how many tokens there were
     cached_tokens: int = 0
     target_ttft_ms: float | None = None  # this request's target, which overrides the run's
+    tenant: str = ""
+    priority: int = 0
     waited_for: Mapping[str, float] = field(default_factory=dict)  # ms by cause, if the server says
     context_ms: float | None = None  # this and the next are None unless the server reports timings
     generation_ms: float | None = None
@@ -40,9 +46,8 @@ class Outcome:
 
     @classmethod
     def of(cls, row: WorkloadRow, due: float, sent: float, prompt_tokens: int) -> Self:
-        return cls(
-            id=row.id, arrival=due, held=sent - due, prompt_tokens=prompt_tokens, target_ttft_ms=row.target_ttft_ms
-        )
+        own: dict[str, Any] = {name: getattr(row, name) for name in ("id", "target_ttft_ms", *GROUPINGS)}
+        return cls(arrival=due, held=sent - due, prompt_tokens=prompt_tokens, **own)
 
     def take_timings(self, timings: Mapping[str, Any]) -> None:
         """Take the engine's timings, from an answer or a step log."""
@@ -101,7 +106,18 @@ class Run:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return summarize(self.outcomes, self.target_ttft_ms, self.target_tpot_ms)
+        targets = self.target_ttft_ms, self.target_tpot_ms
+        summary = summarize(self.outcomes, *targets)
+        for kind in GROUPINGS:
+            groups = grouped(self.outcomes, attrgetter(kind))
+            if len(groups) > 1:
+                summary[f"by_{kind}"] = {str(name): summarize(groups[name], *targets) for name in sorted(groups)}
+        if "by_tenant" in summary and self.done:
+            times = (
+                (e.arrival, e.arrival + e.ttft_ms / 1000, e.finish, e.prompt_tokens, e.output_tokens) for e in self.done
+            )
+            summary["fairness"] = fairness([each.tenant for each in self.done], np.array(list(times)))
+        return summary
 
     @property
     def goodput(self) -> float:
@@ -116,6 +132,13 @@ def check_policy(in_force: Mapping[str, Any]) -> None:
     """A server lets the default stand in for a policy that raises. Figures made so are not the policy's."""
     if error := in_force.get("policy_error"):
         raise InflightError(f"The policy {in_force.get('policy')} failed, so it cannot be measured: {error}.")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups: dict[Any, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def mean_parts(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:

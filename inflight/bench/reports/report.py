@@ -30,7 +30,7 @@ COLUMNS = (
     *("id", "failure", "error", "prompt_tokens", "cached_tokens", "output_tokens"),
     *("ttft_ms", "tpot_ms", "latency_ms", "context_ms", "generation_ms"),
 )
-LATER_COLUMNS = ("within_targets",)
+LATER_COLUMNS = ("within_targets", "tenant", "priority")
 
 
 class Excerpt(NamedTuple):
@@ -153,7 +153,7 @@ def _write_requests(path: Path, runs: Sequence[Run]) -> None:
                 )
                 times = each.arrival - start, 1000 * each.held, *(queue or ["", ""])
                 met = int(each.meets(run.target_ttft_ms, run.target_tpot_ms))
-                table.writerow(map(cell, [run.label, *own, *times, met]))
+                table.writerow(map(cell, [run.label, *own, *times, met, each.tenant, each.priority]))
 
 
 def _page(

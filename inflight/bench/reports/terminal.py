@@ -3,7 +3,7 @@
 import re
 import shutil
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, zip_longest
 from statistics import fmean
 
@@ -13,12 +13,15 @@ from rich.table import Table
 from rich.text import Text
 
 from inflight.bench.reports.diagnosis import PERCENTILES, diagnose
-from inflight.bench.reports.metrics import CAPACITY, Outcome, Run
+from inflight.bench.reports.metrics import CAPACITY, GROUPINGS, Outcome, Run, grouped
 from inflight.bench.reports.timeline import Span, StepUse, Timeline
-from inflight.bench.reports.verdict import featured, grouped
+from inflight.bench.reports.verdict import featured
 
 Cells = list[list[str]]  # the first row is the head
 LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "gap": "gap_ms", "latency": "latency_ms"}
+GROUP_LATENCIES = {
+    f"{name} {rank} ms": (LATENCIES[name], rank) for name in ("TTFT", "TPOT", "latency") for rank in ("p50", "p99")
+}
 # How each activity is drawn. The dashboard has the same colors.
 STYLES = {
     "context": ("#", "#ee8a2e"),
@@ -35,6 +38,7 @@ STYLES = {
 }
 BARS = " ▁▂▃▄▅▆▇█"
 MIXES_SHOWN = 12
+GROUPS_SHOWN = 12
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -78,8 +82,27 @@ def tables(runs: Sequence[Run]) -> list[Cells]:
     return [comparison(runs)]
 
 
+def group_tables(runs: Sequence[Run]) -> Iterator[Cells]:
+    """By tenant and by priority: a row for each in each run. Of many, those with the most requests."""
+    for kind in GROUPINGS:
+        rows = []
+        for run in featured(runs):
+            groups = run.summary.get(f"by_{kind}", {})
+            largest = sorted(groups, key=lambda name: -groups[name]["requests"])[:GROUPS_SHOWN]
+            prefix = f"{run.label}: " * (len(runs) > 1)
+            for name in filter(largest.__contains__, groups):
+                group = groups[name]
+                times = (f"{group[key][rank]:,.1f}" if group[key] else "-" for key, rank in GROUP_LATENCIES.values())
+                counts = f"{group['completed']:,} of {group['requests']:,}", f"{group['within_targets']:.1%}"
+                rows.append([prefix + (name or "(none)"), *counts, *times])
+            if more := len(groups) - len(largest):
+                rows.append([f"{prefix}{more:,} more in --json"])
+        if rows:
+            yield [[kind, "completed", "within targets", *GROUP_LATENCIES], *rows]
+
+
 def print_runs(runs: Sequence[Run], timeline: Timeline | None = None) -> None:
-    for table in tables(runs):
+    for table in (*tables(runs), *group_tables(runs)):
         print_table(table)
     told: set[str] = set()
     for run in featured(runs):
@@ -158,6 +181,8 @@ def _figures(run: Run, latencies: bool) -> dict[str, str]:
     if run.target_ttft_ms is not None or run.target_tpot_ms is not None or summary["within_targets"] < 1:
         figures["within targets"] = f"{summary['within_targets']:.1%}"
         figures["goodput/s"] = f"{summary['goodput_per_s']:,.2f}"
+    if "fairness" in summary:
+        figures["fairness"] = f"{summary['fairness']:.2f}"
     figures["cached"] = f"{summary['cached_share']:.1%}"
     for name, value in run.facts.items():
         figures[name.replace("_per_", "/").replace("_", " ")] = (

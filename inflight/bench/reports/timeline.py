@@ -111,6 +111,7 @@ class Timeline:
         id, arrival, refusal = event["id"], float(event["arrival"]), event.get("refused", "")
         outcome = self.outcomes[id] = Outcome(id=id, arrival=arrival, finish=arrival, error=refusal)
         outcome.prompt_tokens, outcome.target_ttft_ms = int(event["prompt_tokens"]), event.get("target_ttft_ms")
+        outcome.tenant, outcome.priority = str(event.get("tenant", "")), int(event.get("priority", 0))
         outcome.failure = "refused" if refusal else "unfinished"
         self._changes[id] = [(arrival, "queue")]
         for tag in set(event.get("tags", {}).values()):

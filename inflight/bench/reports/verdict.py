@@ -1,19 +1,15 @@
 """What a command's runs come to, in a few sentences, and whether they pass as a gate."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from inflight.bench.reports.diagnosis import duration
-from inflight.bench.reports.metrics import CAPACITY, NOISE, Run
+from inflight.bench.reports.metrics import CAPACITY, NOISE, Run, grouped
 
 
 class Verdict(NamedTuple):
     sentences: list[str]
     passed: bool = True
-
-
-def grouped(runs: Sequence[Run], key: Callable[[Run], str]) -> dict[str, list[Run]]:
-    return {name: [run for run in runs if key(run) == name] for name in dict.fromkeys(map(key, runs))}
 
 
 def headline(runs: Sequence[Run]) -> Run:
@@ -46,7 +42,9 @@ def judge(runs: Sequence[Run], share: float | None = None, may_fail: bool = True
             f"below --min-within-targets {share:g}."
             for run in short
         ]
-    return Verdict([*faults, *_best(runs), *terms(runs[0])], not short or (share is None and may_fail))
+    return Verdict(
+        [*faults, *_best(runs), *_fairness(runs), *terms(runs[0])], not short or (share is None and may_fail)
+    )
 
 
 def terms(run: Run) -> Iterator[str]:
@@ -73,6 +71,12 @@ def _capacities(searched: Sequence[Run], share: float) -> Iterator[str]:
             yield f"{name} is {rate:,g} requests a second, with at least {100 * share:g}% within the targets."
         else:
             yield f"{name} is {rate:,g} requests a second, {rate / first.facts[CAPACITY]:.2f} times {first.series}'s."
+
+
+def _fairness(runs: Sequence[Run]) -> Iterator[str]:
+    if judged := [run for run in featured(runs) if "fairness" in run.summary]:
+        figures = (f"{run.summary['fairness']:.2f}" + f" for {run.label}" * (len(runs) > 1) for run in judged)
+        yield f"The fairness between tenants, where 1 is fair, is {'; '.join(figures)}."
 
 
 def _best(runs: Sequence[Run]) -> Iterator[str]:

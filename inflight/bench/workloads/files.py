@@ -27,6 +27,7 @@ FIELDS = (
     *("priority", "tenant", "user", "cache_salt", "target_ttft_ms", "whole"),
 )
 AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
+BURSTGPT_COLUMNS = ("timestamp", "request tokens", "response tokens")
 MOONCAKE_BLOCK = 512
 LOOKAHEAD = 1000  # rows of a trace that are read past those needed, in case some are out of order
 TRTLLM_FIELDS = {"task_id": "id", "logits": "prompt", "input_ids": "prompt"}  # its ids win over its text
@@ -57,7 +58,7 @@ def _read(path: Path, requests: int | None, seconds: float) -> Iterable[Workload
     first = next(rest := _lines(path))
     lines, opening = chain([first], rest), first[1].lstrip()[0]
     if opening not in "{[":
-        rows = _trace_start(_rows(path, _azure_records(path, first[0], lines), _azure_row), requests, seconds)
+        rows = _trace_start(_csv_rows(path, first[0], lines), requests, seconds)
         return _with_common_cap([replace(row, arrival=round(row.arrival - rows[0].arrival, 6)) for row in rows])
     if opening == "{" and next(_records(path, [first]))[1].get("format") == step_log.FORMAT:
         return _replay(path, _step_log(path, lines)[1])
@@ -279,13 +280,19 @@ def _mooncake(record: Record, id: str) -> WorkloadRow:
     )
 
 
-def _azure_records(path: Path, first_line: int, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Record]]:
-    header = next((each for each in lines if AZURE_COLUMNS[1] in each[1].lower()), None)
-    if header is None:
-        raise InflightError(
-            f"{path}, line {first_line}: a workload has a JSON object on each line, "
-            "or the columns TIMESTAMP, ContextTokens and GeneratedTokens."
-        )
+def _csv_rows(path: Path, first_line: int, lines: Iterator[tuple[int, str]]) -> Iterator[WorkloadRow]:
+    for header in lines:
+        if AZURE_COLUMNS[1] in header[1].lower():
+            return _rows(path, _csv_records(path, header, lines), _azure_row)
+        if BURSTGPT_COLUMNS[1] in header[1].lower():
+            return _rows(path, _answered(path, _csv_records(path, header, lines)), _burstgpt_row)
+    raise InflightError(
+        f"{path}, line {first_line}: a workload has a JSON object on each line, or the columns TIMESTAMP, "
+        "ContextTokens and GeneratedTokens, or Timestamp, Request tokens and Response tokens."
+    )
+
+
+def _csv_records(path: Path, header: tuple[int, str], lines: Iterator[tuple[int, str]]) -> Records:
     delimiter = max(",;\t|", key=header[1].count)
     names: list[str] = []
     for line, text in chain([header], lines):
@@ -308,6 +315,28 @@ def _azure_row(record: Record, id: str) -> WorkloadRow:
     arrival = (moment - datetime(2020, 1, 1, tzinfo=moment.tzinfo and UTC)).total_seconds()
     return WorkloadRow(
         id=id, arrival=arrival, prompt_tokens=count(record, prompt, minimum=1), output_tokens=count(record, output)
+    )
+
+
+def _answered(path: Path, records: Records) -> Records:
+    """BurstGPT has a row of no tokens for each request that failed."""
+    told = False
+    for line, record in records:
+        with at_line(path, line):
+            failed = not all(count(record, name) for name in BURSTGPT_COLUMNS[1:])
+        if not failed:
+            yield line, record
+        elif not told:
+            told = True
+            logger.warning(
+                "%s: requests that failed, with 0 tokens, are left out. The first is on line %d.", path, line
+            )
+
+
+def _burstgpt_row(record: Record, id: str) -> WorkloadRow:
+    time, prompt, output = BURSTGPT_COLUMNS
+    return WorkloadRow(
+        id=id, arrival=number(record, time), prompt_tokens=count(record, prompt), output_tokens=count(record, output)
     )
 
 

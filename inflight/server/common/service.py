@@ -81,7 +81,7 @@ class Service:
         if view.echoes:
             size = answer_bytes(prompt_tokens, params.prompt_logprobs)
             self.check_limit("max_answer_bytes", size, "The size in bytes of the echoed prompts", "echo")
-        options, finder = request_options(body, caller, view.id), view.turn.answer_finder if view.turn else None
+        options, finder = self.request_options(body, caller, view.id), view.turn.answer_finder if view.turn else None
         return view, self.engine.frontend.choices(view.prompts, params, options, answer_finder=finder)
 
     def _check_schemas(self, schemas: object) -> None:
@@ -101,16 +101,17 @@ class Service:
                 message = f"The entries of {name}, times prompts and n, pass the limit of {MAX_BIASES}."
                 raise RequestError(message, name, "limit_exceeded")
 
-
-def request_options(body: QueuedBody, caller: Caller, answer_id: str) -> RequestOptions:
-    return RequestOptions(
-        priority=body.priority,
-        tenant=caller.key_name or (body.user and "user-" + _digest(body.user)[:12]),
-        call=answer_id,
-        cache_salt=caller.key_name + (body.cache_salt and ":" + _digest(body.cache_salt)),
-        target_ttft_ms=body.target_ttft_ms,
-        tags={"answer_id": answer_id, "request_id": caller.request_id},
-    )
+    def request_options(self, body: QueuedBody, caller: Caller, answer_id: str) -> RequestOptions:
+        # Of several keys, each is one tenant, or its holder could take more than its share by making up users.
+        user = "user-" + _digest(body.user)[:12] if body.user and len(self.settings.api_key) <= 1 else ""
+        return RequestOptions(
+            priority=body.priority,
+            tenant=user or caller.key_name,
+            call=answer_id,
+            cache_salt=caller.key_name + (body.cache_salt and ":" + _digest(body.cache_salt)),
+            target_ttft_ms=body.target_ttft_ms,
+            tags={"answer_id": answer_id, "request_id": caller.request_id},
+        )
 
 
 def _digest(text: str) -> str:

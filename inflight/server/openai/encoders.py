@@ -16,7 +16,7 @@ from inflight.engine.frontend.frontend import RequestOptions
 from inflight.engine.outputs import Output
 from inflight.server.common.bodies import Body, QueuedBody, ShortList
 from inflight.server.common.fields import NEUTRAL, REFUSED_BY_ENCODERS
-from inflight.server.common.service import Service, request_options
+from inflight.server.common.service import Service
 from inflight.server.http import Json, JsonResponse, Route, ending_with_client, new_id
 from inflight.server.openai.completions import Prompts, listed_prompts
 
@@ -116,7 +116,7 @@ async def _respond(service: Service, kind: type[EncoderBody], request: Request) 
 
     def prepare() -> tuple[EncoderBody, Encoding]:
         body = service.parse(kind, raw)
-        return body, body.encoding(service, request_options(body, caller, answer_id))
+        return body, body.encoding(service, service.request_options(body, caller, answer_id))
 
     body, encoding = await service.engine.off_loop(len(raw), prepare)
     outputs: list[Output] = []

@@ -141,3 +141,16 @@ def test_a_bad_row_of_a_json_list_is_named_by_its_line(tmp_path, text, message):
 def test_a_step_log_that_was_cut_after_a_brace_opens(tmp_path):
     run_rows(tmp_path, rows_of("A(4,2)"))
     assert len(read(tmp_path, (tmp_path / "steps.jsonl").read_text() + '{"step": 3, "context": {}')) == 1
+
+
+@pytest.mark.parametrize(("more", "cells"), [("", ""), ("Session ID,Elapsed time,", ",4,")])
+def test_burstgpt_is_read_without_its_failed_requests(tmp_path, caplog, more, cells):
+    lines = [(7, 300, 20), (9, 0, 0), (9, 50, 0), (12.0, 40, 90)]
+    (tmp_path / "trace.csv").write_text(
+        f"Timestamp,{more}Model,Request tokens,Response tokens,Total tokens,Log Type\r\n"
+        + "".join(f"{at},{cells}GPT-4,{asked},{got},{asked + got},API log\r\n" for at, asked, got in lines)
+    )
+    rows = [
+        (it.arrival, it.prompt_tokens, it.output_tokens, it.max_tokens) for it in read_workload(tmp_path / "trace.csv")
+    ]
+    assert rows == [(0, 300, 20, 90), (5, 40, 90, 90)] and "first is on line 3" in caplog.text
