@@ -35,7 +35,7 @@ def save_tiny_model(folder, model_type="llama", tokenizer=False, auto_class="Aut
     config = transformers.AutoConfig.for_model(model_type, **TINY | config)
     model = getattr(transformers, auto_class).from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in model.state_dict().values():
             if parameter.dim() == 1 or not parameter.any():  # those that start neutral would hide a mix-up
                 parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)

@@ -71,6 +71,20 @@ class CacheShape:
     head_dim: int
     layers: int = 1
     block_size: int = 1
+    latent: int = 0  # if not 0, there is one key head, and its last so many elements are the value
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
+
+    @property
+    def sides(self) -> int:
+        """Keys and values, or keys alone."""
+        return 1 if self.latent else 2
+
+    @property
+    def elements(self) -> int:
+        return self.sides * self.layers * self.block_size * self.kv_heads * self.head_dim
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -79,10 +93,13 @@ class Attention:
 
     layer: int  # its index among its cache group's layers
     scale: float
-    # [positions, head_dim], float32, on the device: cosines, then sines. Element i turns with i + head_dim / 2.
+    # [positions, n], float32, on the device: cosines, then sines. Of a head's first n elements, i turns with i + n / 2.
     rotary: Tensor | None = None
     query_norm: Norm | None = None  # RMS norms over each head, before the rotation; both or neither
     key_norm: Norm | None = None
+    value_norm: Norm | None = None  # only beside those two
+    query_scales: Tensor | None = None  # [positions], like rotary: a query is multiplied by that of its position
+    sinks: Tensor | None = None  # [heads], likewise: a score that joins the head's softmax, and has no value
     window: int = 0  # a token sees this many positions, its own included; 0 for all
     softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 for none
     causal: bool = True
@@ -149,8 +166,12 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
     def block_bytes(self, shape: CacheShape) -> int:
         """The memory that one block takes, over all layers."""
 
-    def allocate(self, shape: CacheShape, blocks: int) -> Cache:
-        """A KV cache. No result may depend on a slot that its sequence has not written."""
+    def allocate(self, shape: CacheShape, blocks: int, memory: Tensor | None = None) -> Cache:
+        """A KV cache. No result may depend on a slot that its sequence has not written.
+
+        Given `memory` from `pool_memory`, each block lies within its own row of that. So caches of several shapes can
+        share it, while each block serves one at a time.
+        """
 
     def plan(self, batch: Batch, cache: Cache, group: int = 0, window: int = 0) -> Plan:
         """Whatever `write_kv` and `attend` need of a step, worked out once for all the layers of a cache group.
@@ -185,6 +206,13 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
         if addend is not None:
             x += addend
 
+    def columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        """A copy of so many of x's."""
+        return x.narrow_copy(1, start, width)
+
+    def join(self, *parts: Tensor) -> Tensor:
+        """Side by side: [tokens, the sum of their widths]."""
+
     def route(self, logits: Tensor, router: Router) -> Any:
         """[tokens, experts] -> each token's experts and their weights. Even a row of NaN gets distinct experts."""
 
@@ -200,11 +228,12 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
     def write_kv(self, qkv: Tensor, attention: Attention, plan: Plan) -> None:
         """Norm and rotate the queries in place, do the same to the keys, and store keys and values in the cache.
 
-        qkv is [tokens, (heads + 2 * kv_heads) * head_dim]: queries, keys, values.
+        qkv is [tokens, (heads + 2 * kv_heads) * head_dim]: queries, keys, values. For a latent it ends with the key.
+        A layer that uses another's keys and values gives the queries alone, and nothing is stored.
         """
 
     def attend(self, qkv: Tensor, attention: Attention, plan: Plan) -> Tensor:
-        """The queries' attention over their sequences' cached keys and values: [tokens, heads * head_dim]."""
+        """The queries' attention over their sequences' cached keys and values: [tokens, heads * value_dim]."""
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
         """[rows, vocabulary] float32 -> [rows] int32. `logits` is left as it is.

@@ -16,7 +16,7 @@ class Quantized:
     scales: Tensor  # [outputs, groups], float32
     group_size: int  # neighbouring inputs that share a scale; the last group may have fewer
 
-    def __getitem__(self, rows: slice | Tensor) -> Quantized:
+    def __getitem__(self, rows: slice | list[int]) -> Quantized:
         return Quantized(self.values[rows], self.scales[rows], self.group_size)
 
     def narrow(self, axis: int, start: int, length: int) -> Quantized:

@@ -73,11 +73,13 @@ class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
         return matrices
 
     def block_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.layers * shape.block_size * shape.kv_heads * shape.head_dim * self.options.dtype.itemsize
+        return shape.elements * self.options.dtype.itemsize
 
-    def allocate(self, shape: CacheShape, blocks: int) -> PagedCache:
-        size = (2, shape.layers, blocks, shape.block_size, shape.kv_heads, shape.head_dim)
-        return PagedCache(shape, *torch.empty(size, device=self.options.device, dtype=self.options.dtype))
+    def allocate(self, shape: CacheShape, blocks: int, memory: Tensor | None = None) -> PagedCache:
+        if memory is None:
+            memory = pool_memory(self.options.device, blocks, self.block_bytes(shape))
+        stored = view_blocks(memory, self.options.dtype, shape).transpose(3, 4)
+        return PagedCache(shape, stored[0], stored[-1, ..., -shape.value_dim :])
 
     def plan(self, batch: Batch, cache: PagedCache, group: int = 0, window: int = 0) -> PlainPlan:
         return PlainPlan(batch, cache, group)
@@ -108,6 +110,9 @@ class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
             residual += delta
         return self.linear(self.norm(residual, norm), matrix)
 
+    def join(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, dim=1)
+
     def route(self, logits: Tensor, router: Router) -> PlainRoutes:
         scores = logits.float().sigmoid() if router.sigmoid else logits.float().softmax(dim=-1)
         ranks = (scores + router.bias).unflatten(1, (router.groups, -1))
@@ -136,23 +141,27 @@ class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
     def write_kv(self, qkv: Tensor, attention: Attention, plan: PlainPlan) -> None:
         batch, cache, group = plan
         query, key, value = split_heads(qkv, cache.shape)
-        for heads, norm in (query, attention.query_norm), (key, attention.key_norm):
+        for heads, norm in (query, attention.query_norm), (key, attention.key_norm), (value, attention.value_norm):
             if norm is not None:
                 heads.copy_(self.norm(heads, norm))
-            if attention.rotary is not None:
-                cos, sin = attention.rotary[batch.positions, None].chunk(2, dim=-1)
-                first, second = heads.chunk(2, dim=-1)
-                heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
-        slots = batch.slots[group]
-        real = slots >= 0
-        cache.keys[attention.layer].flatten(0, 1)[slots[real]] = key[real]
-        cache.values[attention.layer].flatten(0, 1)[slots[real]] = value[real]
+        if attention.rotary is not None:
+            cos, sin = attention.rotary[batch.positions, None].chunk(2, dim=-1)
+            for heads in query, key:
+                turning = heads[..., : attention.rotary.shape[1]]
+                first, second = turning.chunk(2, dim=-1)
+                turning.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        if attention.query_scales is not None:
+            query *= attention.query_scales[batch.positions, None, None]
+        real = batch.slots[group] >= 0
+        slots, block_size = batch.slots[group][real], cache.shape.block_size
+        for stored, heads in ((cache.keys, key), (cache.values, value)) if key.shape[1] else ():
+            stored[attention.layer, slots // block_size, slots % block_size] = heads[real]
 
     def attend(self, qkv: Tensor, attention: Attention, plan: PlainPlan) -> Tensor:
         batch, cache, group = plan
         shape = cache.shape
         query = split_heads(qkv, shape)[0]
-        result = torch.zeros_like(query, memory_format=torch.contiguous_format)
+        result = qkv.new_zeros((len(qkv), shape.heads, shape.value_dim))
         spans = pairwise(batch.query_starts.tolist())
         for (start, end), length, seat in zip(spans, batch.lengths.tolist(), batch.seats.tolist(), strict=True):
             if start == end:
@@ -176,7 +185,9 @@ class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
                 scores.masked_fill_(behind < 0, -torch.inf)
             if attention.window:
                 scores.masked_fill_(behind >= attention.window, -torch.inf)
-            result[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values)
+            if attention.sinks is not None:
+                scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, end - start, 1)], dim=-1)
+            result[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1)[..., :length], values)
         return result.flatten(1)
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
@@ -194,5 +205,17 @@ class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
 
 def split_heads(qkv: Tensor, shape: CacheShape) -> tuple[Tensor, ...]:
     """Views of the queries, keys and values, each [tokens, its heads, head_dim]."""
-    heads = qkv.view(len(qkv), shape.heads + 2 * shape.kv_heads, shape.head_dim)
-    return tuple(heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1))
+    heads = qkv.view(len(qkv), qkv.shape[1] // shape.head_dim, shape.head_dim)
+    query, key, value = heads.tensor_split([shape.heads, shape.heads + shape.kv_heads], dim=1)
+    return query, key, key[..., -shape.latent :] if shape.latent else value
+
+
+def pool_memory(device: torch.device, blocks: int, block_bytes: int) -> Tensor:
+    """[blocks, bytes] of uint8. A row to spare follows, since a kernel may read a little past a block."""
+    return torch.empty((blocks + 1, block_bytes), dtype=torch.uint8, device=device)[:blocks]
+
+
+def view_blocks(memory: Tensor, dtype: torch.dtype, shape: CacheShape) -> Tensor:
+    """The `memory` of `Kernels.allocate`, as [sides, layers, blocks, kv_heads, block_size, head_dim]."""
+    size = len(memory), shape.sides, shape.layers, shape.kv_heads, shape.block_size, shape.head_dim
+    return memory.view(dtype)[:, : shape.elements].view(size).movedim(0, 2)

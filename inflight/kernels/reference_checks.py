@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inflight.kernels.interface import Activation, AnyKernels, Attention, CacheShape, Draw, Linear, Norm, Router
-from inflight.kernels.reference import ReferenceKernels
+from inflight.kernels.reference import ReferenceKernels, pool_memory
 from inflight.kernels.synthetic import Span, SyntheticBatches
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -35,8 +35,9 @@ WIDEST_WINDOW = 560  # the five still fit in it, and the chunk does not
 
 
 class ReferenceChecks:
-    def __init__(self, kernels: AnyKernels) -> None:
-        self.kernels, self.options = kernels, kernels.options
+    def __init__(self, kernels: AnyKernels, pooled: bool = False) -> None:
+        """If `pooled`, caches get memory of their caller's, as those of several shapes do."""
+        self.kernels, self.options, self._pooled = kernels, kernels.options, pooled
         self.reference = ReferenceKernels(replace(self.options, dtype=torch.float32))
         self._product_tolerance = QUANTIZED_TOLERANCE if self.options.quantization else 0
         self._generator = torch.Generator(self.options.device).manual_seed(0)
@@ -154,20 +155,44 @@ class ReferenceChecks:
         tolerance = 2 * QUANTIZED_TOLERANCE if self.options.quantization else 0
         return self._error(mixed(self.kernels, self._given), mixed(self.reference, torch.clone), tolerance)
 
+    def by_head(self, heads: int, outputs: int, inputs: int, tokens: int = 19) -> float:
+        """Of `grouped_linear` without routes."""
+        kernels, weights, x = self.kernels, self.random(heads, outputs, inputs), self.random(tokens, heads * inputs)
+        stack = kernels.stack([kernels.pack(Linear(weight, sensitive=True)) for weight in weights])
+        expected = torch.einsum("thi,hoi->tho", x.view(tokens, heads, inputs), weights).flatten(1)
+        tolerance = QUANTIZED_TOLERANCE if self.options.quantization else 0
+        return self._error(kernels.grouped_linear(self._given(x), stack), expected, tolerance)
+
     def attention(
-        self, shape: CacheShape, attention: Attention, spans: Sequence[Span] = MIXED, padding: int = 3
+        self,
+        shape: CacheShape,
+        attention: Attention,
+        spans: Sequence[Span] = MIXED,
+        padding: int = 3,
+        borrows: bool = False,
     ) -> float:
-        """Of `write_kv` and `attend`, over a cache that has NaN wherever nothing was written or is still seen."""
+        """Of `write_kv` and `attend`, over a cache that has NaN wherever nothing was written or is still seen.
+
+        If the layer `borrows` another's keys and values, the step is given again with its queries alone.
+        """
         shape, batches = replace(shape, layers=2), SyntheticBatches(spans, shape.block_size, self.options.device)
-        angles = 3 * self.random(max(span.cached + span.new for span in spans) + shape.block_size, shape.head_dim // 2)
-        rotary = None if attention.rotary is None else torch.cat([angles.cos(), angles.sin()], dim=1)
+        positions, dim = max(span.cached + span.new for span in spans) + shape.block_size, shape.head_dim
         # A trained model's head norms can be large enough to blow rounding up past any tolerance.
-        query_norm, key_norm = (attention.query_norm and self.make_norm(shape.head_dim, False) for _ in range(2))
-        attention = replace(attention, layer=1, rotary=rotary, query_norm=query_norm, key_norm=key_norm)
-        cache, reference_cache = (
-            self.kernels.allocate(shape, batches.blocks),
-            self.reference.allocate(shape, batches.blocks),
-        )
+        norms = [name for name in ("query_norm", "key_norm", "value_norm") if getattr(attention, name)]
+        changes: dict[str, Any] = {name: self.make_norm(dim, False) for name in norms}
+        if attention.rotary is not None:
+            angles = 3 * self.random(positions, (attention.rotary.shape[-1] or dim) // 2)
+            changes["rotary"] = torch.cat([angles.cos(), angles.sin()], dim=1)
+        if attention.query_scales is not None:
+            changes["query_scales"] = 1 + self.random(positions) / 4
+        if attention.sinks is not None:
+            changes["sinks"] = 3 + self.random(shape.heads)
+        # With queries and keys near 1, a scale that suits trained ones could make the softmax a maximum.
+        attention = replace(attention, layer=1, scale=min(attention.scale, 2 * dim**-0.5), **changes)
+        room = self.kernels.block_bytes(shape) + 256
+        memory = pool_memory(self.options.device, batches.blocks, room) if self._pooled else None
+        cache = self.kernels.allocate(shape, batches.blocks, memory)
+        reference_cache = self.reference.allocate(shape, batches.blocks)
         attention = replace(attention, window=min(attention.window, WIDEST_WINDOW))
         window, unwritten = attention.window, torch.nan if self.kernels.ignores_nan else 100
         for batch, factor in (
@@ -175,11 +200,15 @@ class ReferenceChecks:
             (batches.history(), 1),
             (batches.step(padding, window), 1),
         ):
-            qkv = self.random(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_dim) * factor
+            qkv = self.random(len(batch.positions), (shape.heads + shape.sides * shape.kv_heads) * dim) * factor
             if window:
                 qkv[batch.slots[0] // shape.block_size == batches.unused_block] = torch.nan
             given, plan = self._given(qkv), self.kernels.plan(batch, cache, window=window)
             reference_plan = self.reference.plan(batch, reference_cache, window=window)
+            self.kernels.write_kv(given, attention, plan)
+            self.reference.write_kv(qkv, attention, reference_plan)
+        if borrows:
+            given = self._given(qkv := self.random(len(qkv), shape.heads * dim))
             self.kernels.write_kv(given, attention, plan)
             self.reference.write_kv(qkv, attention, reference_plan)
         fp8 = self.options.kv_cache_dtype == "fp8"

@@ -9,11 +9,11 @@ from inflight.models.checkpoints.files import Checkpoint, open_checkpoint
 from inflight.models.checkpoints.head import Head, read_head
 from inflight.models.checkpoints.values import Unimplemented, Values, read_size, require
 from inflight.models.fallback.config import FallbackConfig, read_pretrained, refusing, steady_positions
-from inflight.models.families import FAMILIES, GRANITE_MULTIPLIERS, Family
+from inflight.models.families import FAMILIES, GRANITE_MULTIPLIERS, WRAPPERS, Family
 from inflight.models.layers.cache import CacheLayout
 from inflight.models.layers.experts import EXPERT_KEYS
 from inflight.models.layers.interface import LayerConfig
-from inflight.models.layers.rotary import refuse_hidden_theta
+from inflight.models.layers.rotary import MAX_SEQ_LEN, refuse_hidden_theta
 from inflight.models.settings import ModelSettings
 from inflight.models.shapes import SHAPES
 
@@ -26,6 +26,10 @@ FAMILY_KEYS = {
     "attn_logit_softcapping",
     "final_logit_softcapping",
     "rope_local_base_freq",
+    "use_qk_norm",
+    "rotary_dim",
+    "hidden_size_per_layer_input",
+    "num_nextn_predict_layers",
     *GRANITE_MULTIPLIERS,
     *EXPERT_KEYS,
 }
@@ -49,6 +53,8 @@ class ModelConfig:
     norm_eps: float = 0.0
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    layer_input_width: int = 0  # see `LayerInputs`
+    mtp_layers: int = 0  # the checkpoint may have so many more, for drafts
     tied: bool = False  # the output matrix is the embedding
     logit_softcap: float = 0.0
     dtype: str  # of the stored weights
@@ -63,7 +69,7 @@ class ModelConfig:
     @property
     def parameters(self) -> int:
         """In the matrices; norms and biases are too few to count."""
-        tables = (1 if self.tied else 2) * self.vocab_size * self.width
+        tables = self.vocab_size * ((1 if self.tied else 2) * self.width + len(self.layers) * self.layer_input_width)
         return tables + sum(part.parameters for layer in self.layers for part in layer)
 
     @cached_property
@@ -114,7 +120,7 @@ def _choose_config(settings: ModelSettings, stored: Values, checkpoint: Checkpoi
     if settings.model_impl == "transformers":
         return _read_fallback(stored, checkpoint, "--model-impl asks for it.")
     try:
-        return read_config(stored, checkpoint)
+        return read_config(stored, checkpoint, getattr(settings, "max_seq_len", None))  # an engine's settings have it
     except Unimplemented as error:
         if settings.model_impl == "native" or (family and family.encoder):
             raise
@@ -145,10 +151,12 @@ def _read_fallback(stored: Values, checkpoint: Checkpoint | None, reason: str) -
         )
 
 
-def read_config(stored: Values, checkpoint: Checkpoint | None = None) -> ModelConfig:
+def read_config(stored: Values, checkpoint: Checkpoint | None = None, max_seq_len: int | None = None) -> ModelConfig:
     """From the content of a config.json."""
     family = _family(stored)
-    values = {**DEFAULTS, **family.defaults, **stored, **stored.get("text_config", {})}
+    values = {**DEFAULTS, **family.defaults, **stored, **stored.get("text_config", {}), MAX_SEQ_LEN: max_seq_len}
+    if stored["model_type"] in WRAPPERS:  # its own word counts too. An output matrix that is stored is used anyway.
+        values["tie_word_embeddings"] |= stored.get("tie_word_embeddings", True)
     values |= {new: values[old] for old, new in family.spellings.items() if values.get(old) is not None}
     _refuse_unimplemented(family, values)
     values = {key: value for key, value in values.items() if key in family.defaults or key not in FAMILY_KEYS}
@@ -175,6 +183,8 @@ def read_config(stored: Values, checkpoint: Checkpoint | None = None) -> ModelCo
         norm_eps=float(values["rms_norm_eps"]) / damping**2,
         embedding_scale=(width**0.5 if family.scaled_embedding else values.get("embedding_multiplier", 1)) / damping,
         logit_scale=1 / values.get("logits_scaling", 1),
+        layer_input_width=int(values.get("hidden_size_per_layer_input") or 0),
+        mtp_layers=int(values.get("num_nextn_predict_layers") or 0),
         tied=bool(values["tie_word_embeddings"]),
         logit_softcap=float(values.get("final_logit_softcapping") or 0),
         dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",
@@ -191,7 +201,10 @@ def _architecture(stored: Values) -> str:
 
 
 def _family(stored: Values) -> Family:
-    if (model_type := stored["model_type"]) not in FAMILIES:
+    model_type = stored["model_type"]
+    if model_type in WRAPPERS:
+        model_type = stored["text_config"].get("model_type", WRAPPERS[model_type])
+    if model_type not in FAMILIES:
         raise Unimplemented(
             f"The architecture {model_type!r} is not implemented. "
             f"Drop --model-impl native, or choose a model of type {', '.join(FAMILIES)}."
@@ -220,10 +233,12 @@ def _refuse_unimplemented(family: Family, values: Values) -> None:
             for transform in transforms
             for each in transform["apply"]
         ),
-        *((key, values.get(key) or None, [None]) for key in REDIRECTIONS),
+        *((key, values.get(key) or None, [None]) for key in REDIRECTIONS if key not in family.defaults),
         *(("layer_types", kind, family.layer_types) for kind in values.get("layer_types") or ()),
         *((key, values[key], [only]) for key, only in required.items() if values.get(key) is not None),
     ]
+    if values.get("hidden_size_per_layer_input") and "vocab_size_per_layer_input" in values:
+        checks.append(("vocab_size_per_layer_input", values["vocab_size_per_layer_input"], [values["vocab_size"]]))
     for check in checks:
         require(*check)
 

@@ -15,7 +15,7 @@ from inflight.models.layers.cache import KVCache
 from inflight.models.layers.interface import FeedForward, Layer, Mixer
 from inflight.models.layers.linear import ForwardPass, Stream
 from inflight.models.layers.loader import Loader
-from inflight.models.layers.table import Table
+from inflight.models.layers.table import LayerInputs, Table
 from inflight.models.stack import Stack, load_layers
 
 
@@ -25,6 +25,7 @@ class Decoder(Stack):
 
     layers: tuple[Layer[Mixer, FeedForward], ...]
     positions: Table | None
+    layer_inputs: LayerInputs | None
     final_norm: Norm
     head: Table
 
@@ -34,6 +35,9 @@ class Decoder(Stack):
         embedding = Table.load(loader, names.embedding, config.vocab_size, width)
         if config.tied:
             loader.weights.discard("lm_head.")
+        for layer in range(len(config.layers), len(config.layers) + config.mtp_layers):
+            loader.weights.discard(names.layer.format(layer))
+        layer_inputs = config.vocab_size, width, len(config.layers), config.layer_input_width
         final_norm = loader.norm(names.outer_norm, width)
         final_norm.weight.mul_(config.logit_scale)
         return cls(
@@ -42,6 +46,7 @@ class Decoder(Stack):
             ranks=loader.ranks,
             embedding=embedding,
             positions=Table.load(loader, names.positions, config.max_positions, width) if names.positions else None,
+            layer_inputs=LayerInputs.load(loader, *layer_inputs) if config.layer_input_width else None,
             layers=load_layers(config, loader),
             final_norm=final_norm,
             head=embedding if config.tied else Table.load(loader, "lm_head", config.vocab_size, width),
@@ -53,7 +58,8 @@ class Decoder(Stack):
         residual, mixed = kernels.replay(self._fill_cache, x, plans) if self._replayable else self._fill_cache(x, plans)
         # The cache is complete now, so only the rows that yield logits need to go on.
         residual, mixed = (rows.index_select(0, batch.output_rows) for rows in (residual, mixed))
-        delta = _finish_layer(ForwardPass(kernels, self.ranks, plans), self.layers[-1], residual, mixed)
+        inputs = x.index_select(0, batch.output_rows) if self.layer_inputs else None
+        delta = _finish_layer(ForwardPass(kernels, self.ranks, plans, inputs), self.layers[-1], residual, mixed)
         return residual + delta
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -67,16 +73,21 @@ class Decoder(Stack):
         return self.ranks.size == 1 and all(it.mixer.replayable and it.feed_forward.replayable for it in self.layers)
 
     def _embed(self, batch: Batch) -> Tensor:
+        """A replay takes one tensor, so any inputs of the layers' own come first in this."""
         embedded = self.embedding.embed(self.kernels, batch.token_ids)
         if self.config.embedding_scale != 1:
             embedded *= self.config.embedding_scale
         if self.positions is not None:
             embedded += self.positions.embed(self.kernels, batch.positions)
+        if self.layer_inputs:
+            return self.kernels.join(self.layer_inputs.embed(self.kernels, batch.token_ids, embedded), embedded)
         return embedded
 
-    def _fill_cache(self, residual: Tensor, plans: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    def _fill_cache(self, x: Tensor, plans: Sequence[Any]) -> tuple[Tensor, Tensor]:
         """Everything up to the last layer's `mix`. Returns the residual stream, and the result of that `mix`."""
-        run, delta = ForwardPass(self.kernels, self.ranks, plans), None
+        run, delta = ForwardPass(self.kernels, self.ranks, plans, x if self.layer_inputs else None), None
+        start = len(self.layers) * self.config.layer_input_width
+        residual = self.kernels.columns(x, start, self.config.width) if start else x
         for layer in self.layers:
             mixed = layer.mixer.mix(run, Stream(residual, delta, layer.mixer_norm))
             if layer is not self.layers[-1]:
@@ -90,4 +101,4 @@ def _finish_layer(run: ForwardPass, layer: Layer[Mixer, FeedForward], residual: 
     if layer.output_norms:
         delta = run.kernels.norm(delta, layer.output_norms[0])
     delta = layer.feed_forward.forward(run, Stream(residual, delta, layer.feed_forward_norm))
-    return run.kernels.norm(delta, layer.output_norms[1]) if layer.output_norms else delta
+    return run.kernels.norm(delta, layer.output_norms[1]) if layer.output_norms[1:] else delta

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from inflight.kernels.interface import CLAMP, SLOPE
 from inflight.models.checkpoints.values import Values
-from inflight.models.layers.attention import AttentionStyle
+from inflight.models.layers.attention import HEAD_NORMS, AttentionStyle
 from inflight.models.layers.experts import ExpertsStyle
+from inflight.models.layers.gemma4 import read_gemma4_attention, read_gemma4_feed_forward
 from inflight.models.layers.interface import FeedForwardConfig, MixerConfig
+from inflight.models.layers.latent import read_latent_attention
 from inflight.models.layers.mlp import MlpStyle
+from inflight.models.layers.rotary import ORIGINAL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +55,6 @@ QWEN2 = Family(
     mixer=AttentionStyle(qkv_bias=True, slides=_qwen_slides),
     defaults={"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28, "layer_types": None},
 )
-HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 QWEN_EXPERTS = {
     "max_position_embeddings": 32768,
     "sliding_window": 4096,
@@ -98,6 +101,51 @@ GEMMA3 = replace(
         "final_logit_softcapping": None,
     },
 )
+GEMMA4 = replace(
+    GEMMA,
+    mixer=read_gemma4_attention,
+    feed_forward=read_gemma4_feed_forward,
+    names=replace(GEMMA.names, output_norms=GEMMA.names.output_norms[:1]),
+    spellings={**GEMMA.spellings, "top_k_experts": "num_experts_per_tok"},
+    defaults={
+        **GEMMA.defaults,
+        "vocab_size": 262144,
+        "max_position_embeddings": 131072,
+        "sliding_window": 512,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 256,
+        "per_layer_config": None,
+        "final_logit_softcapping": None,
+        "rope_parameters": {
+            "sliding_attention": {},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        },
+    },
+    required={"use_bidirectional_attention": "vision"},  # among an image's tokens only
+    norm_offset=0.0,
+)
+GEMMA4_UNIFIED = replace(GEMMA4, defaults={**GEMMA4.defaults, "sliding_window": 1024, "hidden_size_per_layer_input": 0})
+DEEPSEEK = Family(
+    mixer=read_latent_attention,
+    feed_forward=ExpertsStyle(ranking_bias="mlp.gate.e_score_correction_bias", shared="mlp.shared_experts"),
+    spellings={"n_routed_experts": "num_experts"},
+    defaults={
+        "q_lora_rank": 1536,
+        "rope_interleave": True,
+        "first_k_dense_replace": 3,
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "num_nextn_predict_layers": 1,
+    },
+    required={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "attention_bias": False},
+)
+MINISTRAL_YARN = {
+    **{"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, ORIGINAL: 16384},
+    **{"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+}
 BERT = Family(
     mixer=AttentionStyle(
         qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
@@ -130,6 +178,8 @@ ROBERTA = replace(
     positions_follow_padding=True,
 )
 
+# Multimodal models whose text half is of the family that its own model_type names, or by default of this one.
+WRAPPERS = {"mistral3": "mistral"}
 # By the model_type of config.json.
 FAMILIES = {
     "llama": Family(defaults={"max_position_embeddings": 2048}),
@@ -171,6 +221,7 @@ FAMILIES = {
     "phi3": Family(
         mixer=AttentionStyle(
             qkv=("self_attn.qkv_proj",),
+            partial_rotary=True,
             rope_aliases={"su": "longrope", "yarn": "longrope"},
             slides=lambda values, layer: True,
         ),
@@ -188,6 +239,57 @@ FAMILIES = {
     ),
     "gemma3": GEMMA3,
     "gemma3_text": GEMMA3,
+    "gemma4": GEMMA4,
+    "gemma4_text": GEMMA4,
+    "gemma4_unified": GEMMA4_UNIFIED,
+    "gemma4_unified_text": GEMMA4_UNIFIED,
+    "ministral3": Family(
+        mixer=AttentionStyle(query_growth=True, slides=lambda values, layer: True),
+        defaults={"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5, "rope_parameters": MINISTRAL_YARN},
+    ),
+    "gpt_oss": Family(
+        mixer=AttentionStyle(sinks="self_attn.sinks", slides=lambda values, layer: layer % 2 == 0),
+        feed_forward=ExpertsStyle(router="mlp.router", biased=True, activation="clamped_silu", interleaved=True),
+        spellings=LOCAL_EXPERTS,
+        defaults={
+            "num_key_value_heads": 8,
+            "head_dim": 64,
+            "attention_bias": True,
+            "sliding_window": 128,
+            "layer_types": None,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 150000.0,
+            "rope_parameters": {"rope_type": "yarn", "factor": 32.0, "truncate": False, ORIGINAL: 4096},
+        },
+        required={"swiglu_limit": CLAMP, "swiglu_alpha": SLOPE},
+        overflows_float16=True,
+    ),
+    "deepseek_v3": DEEPSEEK,
+    "glm4_moe": replace(
+        DEEPSEEK,
+        mixer=AttentionStyle(head_norms=HEAD_NORMS, out_bias=False, partial_rotary=True),
+        defaults={
+            **DEEPSEEK.defaults,
+            **dict.fromkeys(("first_k_dense_replace", "n_group", "topk_group", "routed_scaling_factor"), 1),
+            "num_key_value_heads": 8,
+            "rms_norm_eps": 1e-5,
+            "partial_rotary_factor": 0.5,
+            "use_qk_norm": False,
+        },
+        required={},
+    ),
+    "minimax_m2": Family(
+        mixer=AttentionStyle(head_norms=HEAD_NORMS, norm_all_heads=True, partial_rotary=True),
+        feed_forward=ExpertsStyle(ranking_bias="mlp.e_score_correction_bias"),
+        spellings=LOCAL_EXPERTS,
+        defaults={"num_key_value_heads": 8, "head_dim": 128, "rope_theta": 5e6, "rotary_dim": None},
+        required={
+            "scoring_func": "sigmoid",
+            "use_routing_bias": True,
+            "use_qk_norm": True,
+            "qk_norm_type": "per_layer",
+        },
+    ),
     "gpt2": Family(
         mixer=AttentionStyle(qkv=("attn.c_attn",), out="attn.c_proj", qkv_bias=True, out_bias=True, rotary=False),
         feed_forward=MlpStyle(up=("mlp.c_fc",), down="mlp.c_proj", gated=False, biased=True),

@@ -38,7 +38,7 @@ class Stack:
 
     def kernel_errors(self, block_size: int) -> dict[str, float]:
         """Parts whose configs are equal are checked once."""
-        checks, config = ReferenceChecks(self.kernels), self.config
+        checks, config = ReferenceChecks(self.kernels, self.cache_layout.pooled), self.config
         pairs = list(zip(config.layers, self.layers, strict=True))
         feed_forwards = {described.feed_forward: layer.feed_forward for described, layer in pairs}
         mixers = {described.mixer: layer.mixer for described, layer in pairs}

@@ -17,6 +17,22 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 GEMMA = {"head_dim": 32, "sliding_window": 9, "query_pre_attn_scalar": 20}
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 40}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1, "logits_scaling": 1.5}
+GROUPED = {**EXPERTS, "n_routed_experts": 12, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+LATENT = {"kv_lora_rank": 40, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24, "num_key_value_heads": 6}
+DEEPSEEK = {**GROUPED, **LATENT, "first_k_dense_replace": 1, "n_shared_experts": 2}
+YARN = {"rope_type": "yarn", "factor": 16.0, "mscale": 0.7, "mscale_all_dim": 1.2, **ORIGINAL}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 48, "sliding_window": 9, "vocab_size_per_layer_input": 300}
+GEMMA4_SHARED = {
+    **GEMMA4,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
 FAMILIES = {
     "llama": ("llama", {"rope_parameters": LLAMA3}),
     "mistral": ("mistral", {"sliding_window": 9}),
@@ -43,10 +59,35 @@ FAMILIES = {
         "gemma3_text",
         {**GEMMA, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
+    "gemma4": ("gemma4_text", GEMMA4_SHARED),
+    "gemma4, experts": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS | KEYS_AS_VALUES),
+    "ministral3": (
+        "ministral3",
+        {
+            "head_dim": 16,
+            "rope_parameters": {**YARN, "original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3},
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "num_local_experts": 6,
+            "head_dim": 16,
+            "sliding_window": 9,
+            "intermediate_size": 48,
+            "initializer_range": 0.25,
+        },
+    ),
+    "deepseek_v3": ("deepseek_v3", {**DEEPSEEK, "q_lora_rank": 24, "rope_parameters": YARN, "rms_norm_eps": 0.01}),
+    "glm4_moe": ("glm4_moe", {**GROUPED, "attention_bias": True, "use_qk_norm": True}),
+    "minimax_m2": ("minimax_m2", {"num_local_experts": 10, "head_dim": 32, "rotary_dim": 8, "intermediate_size": 48}),
     "gpt2": ("gpt2", {"num_key_value_heads": None, "intermediate_size": None}),
 }
 VARIANTS = {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "moonlight": ("deepseek_v3", {**DEEPSEEK, "q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
+    "gemma4, 12B": ("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES),
+    "phi-4-mini": ("phi3", {"partial_rotary_factor": 0.75}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
     "yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 16.0, **ORIGINAL}}),
     "longrope": (

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import wraps
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -108,22 +109,23 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
     def block_bytes(self, shape: CacheShape) -> int:
         return 4 * math.prod(block_shape(shape, self._arithmetic.values))
 
-    def allocate(self, shape: CacheShape, blocks: int) -> PanelCache:
+    def allocate(self, shape: CacheShape, blocks: int, memory: Tensor | None = None) -> PanelCache:
         if shape.head_dim > MAX_HEAD_DIM:
             raise InflightError(f"The cpu backend takes heads of up to {MAX_HEAD_DIM}: use --backend reference.")
-        return PanelCache(shape, blocks, self._arithmetic.values)
+        return PanelCache(shape, blocks, self._arithmetic.values, None if memory is None else memory.numpy())
 
     def plan(self, batch: Batch, cache: PanelCache, group: int = 0, window: int = 0) -> CpuPlan:
         shape, slots = cache.shape, batch.slots[group]
-        cache.clear_new_blocks(slots.numpy(), self._team)
         tiles, offsets = plan_tiles(batch, cache, group, window)
         paging = Paging(
             cache.address,
             cache.head_stride,
+            cache.panel_stride,
             cache.shelf_stride,
             shape.heads,
             shape.kv_heads,
             shape.head_dim,
+            shape.latent,
             shape.block_size,
             batch.positions.data_ptr(),
             slots.data_ptr(),
@@ -131,7 +133,9 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
             len(tiles),
             offsets.ctypes.data,
         )
-        return CpuPlan(shape, encode(paging), (batch, cache, tiles, offsets))
+        plan = CpuPlan(shape, encode(paging), (batch, cache, tiles, offsets))
+        cache.clear_new_blocks(slots.numpy(), plan.paging, self._team)
+        return plan
 
     def replay(
         self, layers: Callable[[Tensor, Sequence[CpuPlan]], tuple[Tensor, ...]], x: Tensor, plans: Sequence[CpuPlan]
@@ -180,7 +184,22 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
     @recordable
     def multiply_add(self, x: Tensor, factor: Tensor | float = 1.0, addend: Tensor | None = None) -> None:
         factors = (1.0, _address(factor), factor.shape[1]) if isinstance(factor, Tensor) else (factor, 0, 0)
-        self._do(x, Scaling(x.data_ptr(), x.shape[1], x.data_ptr(), x.shape[1], *factors, _address(addend)))
+        sides = x.data_ptr(), x.shape[1], x.shape[1], x.data_ptr(), x.shape[1]
+        self._do(x, Scaling(*sides, *factors, _address(addend)))
+
+    @recordable
+    def columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        result = self._empty(x, width)
+        self._do(x, Scaling(*_rows(x, start), width, *_rows(result)))
+        return result
+
+    @recordable
+    def join(self, *parts: Tensor) -> Tensor:
+        *starts, width = accumulate((part.shape[1] for part in parts), initial=0)
+        result = self._empty(parts[0], width)
+        for part, start in zip(parts, starts, strict=True):
+            self._do(part, Scaling(*_rows(part), part.shape[1], *_rows(result, start)))
+        return result
 
     @recordable
     def route(self, logits: Tensor, router: Router) -> Tensor:
@@ -212,19 +231,17 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
 
     @recordable
     def write_kv(self, qkv: Tensor, attention: Attention, plan: CpuPlan) -> None:
-        rotary = _address(attention.rotary)
-        norms = _norm_job(attention.query_norm), _norm_job(attention.key_norm)
-        self._do(qkv, Writing(qkv.data_ptr(), self._paging_offset(plan), attention.layer, rotary, *norms), plan.paging)
+        rotary = (0, 0) if attention.rotary is None else _rows(attention.rotary)
+        norms = map(_norm_job, (attention.query_norm, attention.key_norm, attention.value_norm))
+        place = *_rows(qkv), self._paging_offset(plan), attention.layer
+        self._do(qkv, Writing(*place, *rotary, _address(attention.query_scales), *norms), plan.paging)
 
     @recordable
     def attend(self, qkv: Tensor, attention: Attention, plan: CpuPlan) -> Tensor:
-        result = self._empty(qkv, plan.shape.heads * plan.shape.head_dim)
-        scoring = attention.scale, attention.softcap, attention.window, attention.causal
-        self._do(
-            qkv,
-            Attending(qkv.data_ptr(), self._paging_offset(plan), attention.layer, *scoring, result.data_ptr()),
-            plan.paging,
-        )
+        result = self._empty(qkv, plan.shape.heads * plan.shape.value_dim)
+        scoring = attention.scale, attention.softcap, attention.window, attention.causal, _address(attention.sinks)
+        place = *_rows(qkv), self._paging_offset(plan), attention.layer
+        self._do(qkv, Attending._make((*place, *scoring, result.data_ptr())), plan.paging)
         return result
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
@@ -281,6 +298,11 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
 def _address(tensor: Tensor | None) -> int:
     assert tensor is None or (tensor.is_contiguous() and tensor.dtype == torch.float32)
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def _rows(tensor: Tensor, column: int = 0) -> tuple[int, int]:
+    """The address of a column, and the tensor's width."""
+    return _address(tensor) + 4 * column, tensor.shape[1]
 
 
 def _norm_job(norm: Norm | None) -> NormJob:

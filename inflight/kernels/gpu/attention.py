@@ -10,10 +10,11 @@ from inflight.kernels.gpu.cache import GpuCache
 from inflight.kernels.gpu.device import REGISTERS, Gpu
 from inflight.kernels.gpu.fp8 import scale_rows
 from inflight.kernels.gpu.plan import Launch, Split
+from inflight.kernels.gpu.tiles import split_queries
 from inflight.kernels.interface import Attention, CacheShape
 
 UNBOUNDED = 1 << 30
-LOG2_E = math.log2(math.e)
+LOG2_E = tl.constexpr(math.log2(math.e))
 NOTHING = tl.constexpr(-1e30)  # the largest score before any is seen; finite, so that differences are not NaN
 MERGED_HEADS, MERGES_PER_PROCESSOR = 4, 6
 
@@ -30,17 +31,28 @@ def _rows(
 
 @triton.jit
 def _places(
-    blocks: tl.tensor, columns: tl.tensor, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr
+    blocks: tl.tensor,
+    columns: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    EXTRA: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Where each column's key or value begins in the cache, for this program's KV head."""
+    """Where each column's value, and the part of its key that is as wide, begins for this program's KV head."""
+    if EXTRA > 0 or STRIDE != KV_HEADS * BLOCK * DIM:
+        within = ((0 if EXTRA > 0 else tl.program_id(0) * BLOCK) + columns % BLOCK) * (EXTRA + DIM) + EXTRA
+        return (blocks.to(tl.int64) * STRIDE + within)[:, None]
     page = (blocks * KV_HEADS + tl.program_id(0)).to(tl.uint32)  # 2**32 heads would fill any GPU with one layer
     return (page * BLOCK + columns.to(tl.uint32) % BLOCK).to(tl.int64)[:, None] * DIM
 
 
 @triton.jit
-def _scores(query: tl.tensor, key: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _scores(
+    query: tl.tensor, key: tl.tensor, scale: tl.tensor, softcap: tl.tensor, addend: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor]:
     """The scores, and what each row of them must still be multiplied by."""
-    scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee")
+    scores = tl.dot(query, tl.trans(key.to(query.dtype)), addend, input_precision="ieee")
     if softcap is not None:
         scores = 1 - 2 / (1 + tl.exp(scores * (2 * scale / softcap)[:, None]))  # tanh
         scale = tl.zeros_like(scale) + softcap
@@ -59,8 +71,8 @@ def _softmax(
 
 @triton.jit(do_not_specialize=["table_width", "window", "ahead"], do_not_specialize_on_alignment=["count"])
 def attention_kernel(
-    qkv: tl.tensor,  # [tokens, KV_HEADS * (GROUP + 2), DIM]
-    keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, DIM]
+    qkv: tl.tensor,  # [tokens, ALL_HEADS, EXTRA + DIM]
+    keys: tl.tensor,  # [blocks, KV_HEADS, BLOCK, EXTRA + DIM], with blocks STRIDE apart
     values: tl.tensor,  # like keys
     out: tl.tensor,  # [tokens, KV_HEADS * GROUP, DIM]
     positions: tl.tensor,  # [tokens]
@@ -76,9 +88,14 @@ def attention_kernel(
     ahead: tl.tensor,  # and below p + ahead
     scale: tl.tensor,  # to scores in base 2
     softcap: tl.tensor,  # in base 2, or None
+    sinks: tl.tensor,  # [KV_HEADS * GROUP], or None
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    EXTRA: tl.constexpr,  # of a key before its latent. KV_HEADS programs then share the one KV head's queries
+    PADDED_EXTRA: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -111,8 +128,11 @@ def attention_kernel(
         begin += piece * span
         end = tl.minimum(end, begin + span)
 
-        source = qkv + (token.to(tl.int64) * (KV_HEADS * (GROUP + 2)) + head)[:, None] * DIM
-        query = tl.load(source + dims, (token >= 0)[:, None] & (dims < DIM), 0.0)
+        source = qkv + (token.to(tl.int64) * ALL_HEADS + head)[:, None] * (EXTRA + DIM)
+        query = tl.load(source + EXTRA + dims, (token >= 0)[:, None] & (dims < DIM), 0.0)
+        if EXTRA > 0:
+            extras = tl.arange(0, PADDED_EXTRA)[None, :]
+            extra_query = tl.load(source + extras, (token >= 0)[:, None] & (extras < EXTRA), 0.0).to(wide)
         scales = tl.zeros((ROWS,), tl.float32) + scale
         if FP8_QUERIES:
             rounded, units = scale_rows(query.to(tl.float32))
@@ -130,7 +150,8 @@ def attention_kernel(
             skipped = tl.maximum(tl.minimum(end, earliest + ahead) - clear, 0) // COLUMNS * COLUMNS
             for start in range(clear, clear + skipped, COLUMNS):
                 columns = tl.multiple_of(start, COLUMNS) + offsets
-                place = _places(tl.load(table + columns.to(tl.uint32) // BLOCK), columns, KV_HEADS, BLOCK, DIM) + dims
+                blocks = tl.load(table + columns.to(tl.uint32) // BLOCK)
+                place = _places(blocks, columns, KV_HEADS, BLOCK, DIM, EXTRA, STRIDE) + dims
                 scores, factor = _scores(query, tl.load(keys + place, dims < DIM, 0.0), scales, softcap)
                 shares, largest, total, result = _softmax(scores, factor, largest, total, result)
                 value = tl.load(values + place, dims < DIM, 0.0).to(wide)
@@ -139,20 +160,29 @@ def attention_kernel(
             start = unskipped + (tl.where(unskipped >= clear, skipped, 0) if WINDOWED else skipped)
             columns = tl.multiple_of(start, COLUMNS) + offsets
             blocks = tl.load(table + columns.to(tl.uint32) // BLOCK, offsets < end - start, 0)
-            place = _places(blocks, columns, KV_HEADS, BLOCK, DIM) + dims
+            places = _places(blocks, columns, KV_HEADS, BLOCK, DIM, EXTRA, STRIDE)
+            place = places + dims
             written = (offsets < end - start)[:, None] & (dims < DIM)
             seen = offsets[None, :] < (tl.minimum(end, position + ahead) - start)[:, None]
             if WINDOWED:
                 written &= (offsets > earliest - window - start)[:, None]
                 seen &= offsets[None, :] > (position - window - start)[:, None]
             # A key past the end spoils only its own scores, which are replaced. A NaN value would spoil the sum.
-            key = tl.load(keys + place, written if WINDOWED else dims < DIM, 0.0)
-            scores, factor = _scores(query, key, scales, softcap)
+            key = tl.load(keys + place, written if WINDOWED or EXTRA > 0 else dims < DIM, 0.0)
+            if EXTRA > 0:
+                extra, _ = _scores(
+                    extra_query, tl.load(keys + places - EXTRA + extras, extras < EXTRA, 0.0), scales, None
+                )
+                scores, factor = _scores(query, key, scales, softcap, extra)
+            else:
+                scores, factor = _scores(query, key, scales, softcap)
             scores = tl.where(seen, scores, -float("inf"))
             shares, largest, total, result = _softmax(scores, factor, largest, total, result)
-            value = tl.load(values + place, written, 0.0).to(wide)
+            value = (key if EXTRA > 0 else tl.load(values + place, written, 0.0)).to(wide)
             result = tl.dot(shares.to(wide), value, result, input_precision="ieee")
 
+        if sinks is not None:  # for a partial result, the merge adds it
+            total += tl.where(tl.load(fields + 5) < 0, tl.exp2(tl.load(sinks + head) * LOG2_E - largest), 0.0)
         result *= (1 / tl.maximum(total, 1e-30))[:, None]
         # The minimum is always `item`. The compiler cannot know that, so it computes the rows again here, instead of
         # holding them in registers through the loop.
@@ -175,6 +205,7 @@ def merge_kernel(
     weights: tl.tensor,
     tokens: tl.tensor,
     count: tl.tensor,
+    sinks: tl.tensor,  # [HEADS], or None
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
@@ -198,12 +229,14 @@ def merge_kernel(
             shares, kept = tl.exp2(weight - largest[:, None]), tl.exp2(previous - largest)
             total = total * kept + tl.sum(shares, 1)
             merged = merged * kept[:, None] + tl.sum(shares[:, :, None] * result, 1)
+        if sinks is not None:
+            total += tl.exp2(tl.load(sinks + heads, heads < HEADS, 0.0) * LOG2_E - largest)
         target = out + (token.to(tl.int64) * HEADS + heads[:, None]) * DIM + dims
         tl.store(target, merged / total[:, None], (heads[:, None] < HEADS) & (dims < DIM))
 
 
-def padded_dim(shape: CacheShape) -> int:
-    return max(int(triton.next_power_of_2(shape.head_dim)), 16)
+def padded_dim(dim: int) -> int:
+    return max(int(triton.next_power_of_2(dim)), 16)
 
 
 def attend(
@@ -214,7 +247,7 @@ def attend(
     launch: Launch,
     split: Split,
 ) -> None:
-    (qkv, out, positions, tables), shape, tile = tensors, cache.shape, launch.tile
+    (qkv, out, positions, tables), shape, tile = tensors, split_queries(cache.shape), launch.tile
     gpu.launch(
         attention_kernel,
         (shape.kv_heads, min(launch.programs, 65535)),
@@ -231,16 +264,21 @@ def attend(
         tables.stride(0),
         attention.window or UNBOUNDED,
         1 if attention.causal else UNBOUNDED,
-        attention.scale * LOG2_E,
-        attention.softcap * LOG2_E or None,
+        attention.scale * LOG2_E.value,
+        attention.softcap * LOG2_E.value or None,
+        attention.sinks,
         KV_HEADS=shape.kv_heads,
         GROUP=shape.heads // shape.kv_heads,
-        DIM=shape.head_dim,
+        ALL_HEADS=qkv.shape[1] // shape.head_dim,
+        DIM=shape.value_dim,
+        EXTRA=shape.head_dim - shape.value_dim,
+        PADDED_EXTRA=padded_dim(shape.head_dim - shape.value_dim),
+        STRIDE=cache.keys[0].stride(0),
         BLOCK=shape.block_size,
         TOKENS=launch.tokens.shape[1],
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        PADDED_DIM=padded_dim(shape),
+        PADDED_DIM=padded_dim(shape.value_dim),
         UNMASKED=launch.unmasked,
         FP8_QUERIES=launch.fp8_queries,
         WINDOWED=attention.window > 0,
@@ -248,8 +286,8 @@ def attend(
     )
 
 
-def merge(gpu: Gpu, out: Tensor, shape: CacheShape, split: Split) -> None:
+def merge(gpu: Gpu, out: Tensor, shape: CacheShape, split: Split, sinks: Tensor | None) -> None:
     each = triton.cdiv(shape.heads, MERGED_HEADS)
     grid = min(len(split.tokens), triton.cdiv(gpu.processors * MERGES_PER_PROCESSOR, each)), each
-    sizes = shape.heads, shape.head_dim, MERGED_HEADS, padded_dim(shape)
-    gpu.launch(merge_kernel, grid, out, *split, *sizes, maxnreg=REGISTERS)
+    sizes = shape.heads, shape.value_dim, MERGED_HEADS, padded_dim(shape.value_dim)
+    gpu.launch(merge_kernel, grid, out, *split, sinks, *sizes, maxnreg=REGISTERS)

@@ -1,6 +1,7 @@
 """The `triton` backend."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from inflight.kernels.gpu.sampling import sample
 from inflight.kernels.gpu.tiles import product_tile
 from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm, Router
 from inflight.kernels.quantized import dequantized
+from inflight.kernels.reference import view_blocks
 
 
 class TritonPlan(NamedTuple):
@@ -63,15 +65,16 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
         return GpuMatrix(weight, scales, bias, linear.activation, linear.gated, tile)
 
     def block_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.layers * shape.block_size * shape.kv_heads * shape.head_dim * self._cache_dtype.itemsize
+        return shape.elements * self._cache_dtype.itemsize
 
-    def allocate(self, shape: CacheShape, blocks: int) -> GpuCache:
-        size = blocks, shape.kv_heads, shape.block_size, shape.head_dim
-        keys, values = (
-            [torch.empty(size, dtype=self._cache_dtype, device=self.options.device) for _ in range(shape.layers)]
-            for _ in range(2)
-        )
-        return GpuCache(shape, keys, values)
+    def allocate(self, shape: CacheShape, blocks: int, memory: Tensor | None = None) -> GpuCache:
+        if memory is None:
+            size = blocks, shape.kv_heads, shape.block_size, shape.head_dim
+            empty = partial(torch.empty, size, dtype=self._cache_dtype, device=self.options.device)
+            sides = [[empty() for _ in range(shape.layers)] for _ in range(shape.sides)]
+        else:
+            sides = [list(side) for side in view_blocks(memory, self._cache_dtype, shape)]
+        return GpuCache(shape, sides[0], sides[-1])
 
     def plan(self, batch: Batch, cache: GpuCache, group: int = 0, window: int = 0) -> TritonPlan:
         planner = AttentionPlanner(self.gpu, batch, batch.block_tables[group], window, cache.shape, self.options)
@@ -111,12 +114,15 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
     def attend(self, qkv: Tensor, attention: Attention, plan: TritonPlan) -> Tensor:
         """The results for padding tokens are left unwritten."""
         batch, cache, group, (launches, split) = plan
-        out = qkv.new_empty((len(qkv), cache.shape.heads * cache.shape.head_dim))
+        out = qkv.new_empty((len(qkv), cache.shape.heads * cache.shape.value_dim))
         for launch in launches:
             attend(self.gpu, (qkv, out, batch.positions, batch.block_tables[group]), attention, cache, launch, split)
         if not self.options.batch_invariant:
-            merge(self.gpu, out, cache.shape, split)
+            merge(self.gpu, out, cache.shape, split, attention.sinks)
         return out
+
+    def join(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, dim=1)
 
     def stack(self, matrices: Sequence[GpuMatrix]) -> GpuMatrix:
         return experts.stack(matrices)

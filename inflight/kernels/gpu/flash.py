@@ -28,12 +28,14 @@ class FlashKernels(TritonKernels):
         if self._version == 2:
             self.block_size = VERSION_2_BLOCK
 
-    def allocate(self, shape: CacheShape, blocks: int) -> GpuCache:
+    def allocate(self, shape: CacheShape, blocks: int, memory: Tensor | None = None) -> GpuCache:
         if self._version == 2 and shape.block_size % VERSION_2_BLOCK:
             raise InflightError(f"flash-attn 2 needs a --block-size that is a multiple of {VERSION_2_BLOCK}.")
         if shape.head_dim % 8 or shape.head_dim > 256:
             raise InflightError(f"flash-attn has no heads of size {shape.head_dim}: use --backend triton.")
-        cache = super().allocate(shape, blocks)
+        if shape.latent:
+            raise InflightError("flash-attn has no latent attention: use --backend triton.")
+        cache = super().allocate(shape, blocks, memory)
         for stored in cache.keys + cache.values:
             stored.zero_()
         return cache
@@ -53,6 +55,8 @@ class FlashKernels(TritonKernels):
         )
 
     def attend(self, qkv: Tensor, attention: Attention, plan: TritonPlan) -> Tensor:
+        if attention.sinks is not None:
+            raise InflightError("flash-attn has no attention sinks: use --backend triton.")
         batch, cache, _, paging = plan
         return self._attend(
             split_heads(qkv, cache.shape)[0],

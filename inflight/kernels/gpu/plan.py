@@ -16,7 +16,7 @@ from torch import Tensor
 
 from inflight.kernels.batch import Batch
 from inflight.kernels.gpu.device import Gpu, TileShape
-from inflight.kernels.gpu.tiles import chosen_tiles, rounds_queries
+from inflight.kernels.gpu.tiles import chosen_tiles, rounds_queries, split_queries
 from inflight.kernels.interface import CacheShape, KernelOptions
 
 SHORT = 8  # an entry of this many tokens or fewer, such as one with drafts, counts as generation
@@ -58,11 +58,12 @@ class AttentionPlanner:
     def __init__(
         self, gpu: Gpu, batch: Batch, tables: Tensor, window: int, shape: CacheShape, options: KernelOptions
     ) -> None:
+        shape = split_queries(shape)
         self.gpu, self.batch, self.tables, self.window, self.shape = gpu, batch, tables, window, shape
         self.wide, self.narrow = gpu.tiles or chosen_tiles(gpu, shape, options)
         self.batch_invariant, self.fp8_queries = options.batch_invariant, rounds_queries(gpu, shape, options)
         crowded = shape.head_dim > 128 and options.kv_cache_dtype == "fp8"  # a second loop would spill registers
-        self.unmasked = not options.batch_invariant and not crowded
+        self.unmasked = not (options.batch_invariant or crowded or shape.latent or shape.head_dim > 256)
         self.wide_tokens = self.wide.rows // (shape.heads // shape.kv_heads)
         self.ends = batch.query_starts[1:]
         self.counts = self.ends - batch.query_starts[:-1]
@@ -161,7 +162,7 @@ class AttentionPlanner:
 
     def _split(self, partials: Tensor, most: int) -> Split:
         starts = torch.nn.functional.pad(partials, (1, 0)).cumsum(0, dtype=torch.int32)
-        results = starts.new_empty((most, self.shape.heads, self.shape.head_dim), dtype=torch.float32)
+        results = starts.new_empty((most, self.shape.heads, self.shape.value_dim), dtype=torch.float32)
         tokens, _, count = self._spread((partials > 1).int(), len(partials))
         return Split(starts, results, results.new_empty(results.shape[:2]), tokens, count)
 

@@ -3,7 +3,9 @@
 import json
 import logging
 import re
+from dataclasses import replace
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +32,8 @@ TILES = {
     (0, "generation"): TileShape(16, 64, 4, 5),
     (0, "context, large heads"): TileShape(64, 32, 8, 3),
     (0, "generation, large heads"): TileShape(16, 32, 4, 5),
+    (0, "context, huge heads"): TileShape(32, 16, 8, 3),
+    (0, "generation, huge heads"): TileShape(16, 16, 4, 3),
     (0, "float32"): TileShape(16, 32, 8, 2),  # which has no tensor cores
     (0, "float32, large heads"): TileShape(16, 16, 8, 2),
 }
@@ -51,15 +55,25 @@ class AttentionTiles(NamedTuple):
     generation: TileShape
 
 
+def split_queries(shape: CacheShape) -> CacheShape:
+    """A latent has more query heads than a tile has rows. So it is read as several KV heads, with up to 16 each."""
+    if not shape.latent:
+        return shape
+    return replace(shape, kv_heads=next(n for n in count(-(-shape.heads // 16)) if shape.heads % n == 0))
+
+
 def rounds_queries(gpu: Gpu, shape: CacheShape, options: KernelOptions) -> bool:
     """Whether the context tile multiplies queries by keys in FP8. That costs accuracy, so FP8 weights opt in to it."""
     fp8 = options.quantization == options.kv_cache_dtype == "fp8" and options.dtype != torch.float32
-    return fp8 and gpu.capability == 90 and 64 <= shape.head_dim <= 128 and not options.batch_invariant
+    return (
+        fp8 and gpu.capability == 90 and 64 <= shape.head_dim <= 128 and not (options.batch_invariant or shape.latent)
+    )
 
 
 def usual_tiles(gpu: Gpu, shape: CacheShape, options: KernelOptions) -> AttentionTiles:
     group = triton.next_power_of_2(shape.heads // shape.kv_heads)
     applies = {  # the first that has a tile decides
+        ", huge heads": shape.head_dim > 256,
         ", large heads": shape.head_dim > 128,
         ", batch-invariant": options.batch_invariant,
         ", fp8 queries": rounds_queries(gpu, shape, options),

@@ -1,7 +1,7 @@
 """What layers keep between steps, and how that is laid out in cache groups.
 
 A cache group is some layers that share a block table. All groups draw on one pool of blocks, so a block must be able to
-serve any of them: groups have equally many layers, and the last may be padded.
+serve any of them: a group has as many layers as fit in a block, and the last of a shape may be padded.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,6 +12,7 @@ from inflight.kernels.batch import Batch
 from inflight.kernels.interface import AnyKernels, CacheShape
 
 MOST_GROUPS = 8  # each costs a table in the scheduler, and a plan in every step
+GROUPS_FOR_A_SHAPE = 4  # more are allowed for each further shape of head, whose blocks are harder to fill
 TYPICAL_WINDOWS = 4  # the groups are chosen for a sequence that is this many windows long
 
 KVCache = Sequence[Any]  # for each cache group, a backend's cache. Groups with one shape of head have the same one.
@@ -32,7 +33,7 @@ class CacheSize(NamedTuple):
 
 
 class CacheLayout:
-    """A block has room for each shape of head in the model, and a group uses only the room for its own."""
+    """If heads differ in shape, the caches of all shapes are views of one memory."""
 
     def __init__(self, declared: Iterable[Kept], max_positions: int) -> None:
         def span(kept: Kept) -> int:
@@ -43,16 +44,20 @@ class CacheLayout:
         by_shape = [[each for each in kept if each.shape == shape] for shape in dict.fromkeys(it.shape for it in kept)]
         typical = TYPICAL_WINDOWS * max((span(each) for each in kept if span(each) < max_positions), default=1)
 
-        def grouped(size: int) -> list[list[Kept]]:
-            return [alike[first : first + size] for alike in by_shape for first in range(0, len(alike), size)]
+        def grouped(room: int) -> list[list[Kept]]:
+            sizes = [(alike, room // alike[0].shape.elements) for alike in by_shape]
+            return [alike[first : first + size] for alike, size in sizes for first in range(0, len(alike), size)]
 
-        def cost(size: int) -> tuple[bool, int, int]:
-            groups = grouped(size)
+        def cost(room: int) -> tuple[bool, int, int]:
+            groups = grouped(room)
             tokens = sum(min(span(group[0]), typical) for group in groups)
-            return len(groups) > MOST_GROUPS, size * tokens, len(groups)
+            return len(groups) > MOST_GROUPS + GROUPS_FOR_A_SHAPE * (len(by_shape) - 1), room * tokens, len(groups)
 
-        size = min(range(1, len(kept) + 1), key=cost)
-        groups, layers = grouped(size), {alike[0].shape: min(size, len(alike)) for alike in by_shape}
+        largest = max(each.shape.elements for each in kept)
+        rooms = [count * alike[0].shape.elements for alike in by_shape for count in range(1, len(alike) + 1)]
+        groups = grouped(min((room for room in rooms if room >= largest), key=cost))
+        layers = {group[0].shape: len(group) for group in reversed(groups)}  # a shape's first group is full
+        self.pooled = len(by_shape) > 1
         self.windows = tuple(group[0].window if span(group[0]) < max_positions else 0 for group in groups)
         self.shapes = tuple(replace(group[0].shape, layers=layers[group[0].shape]) for group in groups)
         # Each declaration's group, and its index among that group's layers.
@@ -61,17 +66,19 @@ class CacheLayout:
     @property
     def token_elements(self) -> int:
         """The numbers that a token takes in all groups together, padding included."""
-        return len(self.shapes) * sum(2 * each.layers * each.kv_heads * each.head_dim for each in set(self.shapes))
+        return len(self.shapes) * max(each.elements for each in self.shapes)
 
     def block_bytes(self, kernels: AnyKernels, block_size: int) -> int:
         """The memory of one block for each group."""
-        each_block = sum(kernels.block_bytes(replace(shape, block_size=block_size)) for shape in set(self.shapes))
-        return len(self.shapes) * each_block
+        return len(self.shapes) * max(kernels.block_bytes(replace(it, block_size=block_size)) for it in self.shapes)
 
     def allocate(self, kernels: AnyKernels, size: CacheSize) -> KVCache:
+        from inflight.kernels.reference import pool_memory  # which imports torch
+
+        blocks, room = size.blocks * len(self.shapes), self.block_bytes(kernels, size.block_size) // len(self.shapes)
+        memory = pool_memory(kernels.options.device, blocks, room) if self.pooled else None
         pools = {
-            shape: kernels.allocate(replace(shape, block_size=size.block_size), size.blocks * len(self.shapes))
-            for shape in set(self.shapes)
+            it: kernels.allocate(replace(it, block_size=size.block_size), blocks, memory) for it in set(self.shapes)
         }
         return [pools[shape] for shape in self.shapes]
 

@@ -51,6 +51,9 @@ class ExpertsStyle:
             or layer in (values.get("mlp_only_layers") or ())
         ):
             return MlpStyle()(values, layer)
+        return self.read(values)
+
+    def read(self, values: Values) -> ExpertsConfig:
         count, choices = read_size(values, "num_experts"), read_size(values, "num_experts_per_tok")
         groups, kept_groups = read_size(values, "n_group", 1), read_size(values, "topk_group", 1)
         if (
@@ -62,7 +65,7 @@ class ExpertsStyle:
 
         def mlp(module: str, inner: int) -> MlpConfig:
             style = MlpStyle(up=(f"{module}.gate_proj", f"{module}.up_proj"), down=f"{module}.down_proj")
-            return style({**values, "intermediate_size": inner, "mlp_bias": self.biased}, layer)
+            return style({**values, "intermediate_size": inner, "mlp_bias": self.biased}, 0)
 
         inner = read_size(values, "moe_intermediate_size")
         shared = (

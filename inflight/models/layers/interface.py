@@ -92,4 +92,4 @@ class Layer(Generic[SomeMixer, SomeFeedForward]):
     mixer: SomeMixer
     feed_forward_norm: Norm
     feed_forward: SomeFeedForward
-    output_norms: tuple[Norm, ...]  # of the mixer's output and of the feed-forward's, or none
+    output_norms: tuple[Norm, ...]  # of the mixer's output and of the feed-forward's; or the first, or none

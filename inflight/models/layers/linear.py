@@ -41,7 +41,7 @@ class Module(NamedTuple):
     weight: Tensor | Quantized  # [outputs, inputs]
     bias: Tensor | None = None
 
-    def rows(self, chosen: slice | Tensor) -> Module:
+    def rows(self, chosen: slice | list[int]) -> Module:
         return Module(self.name, self.weight[chosen], None if self.bias is None else self.bias[chosen])
 
 
@@ -69,6 +69,7 @@ class ForwardPass(NamedTuple):
     kernels: AnyKernels
     ranks: RankGroup
     plans: Sequence[Any]  # the backend's, for each cache group
+    layer_inputs: Tensor | None = None  # begins with those of `LayerInputs`, if the model has them
 
     def linear(self, x: Tensor, layer: Dense, addend: Tensor | None = None) -> Tensor:
         return self.summed(self.kernels.linear(x, layer.matrix, addend), layer)

@@ -96,6 +96,11 @@ class Loader:
             self._rotary_tables[rotary] = table.to(self.kernels.options.device)
         return self._rotary_tables[rotary]
 
+    def query_scales(self, beta: float, period: int) -> Tensor:
+        """As `Attention.query_scales`, for `Rotary.query_growth`."""
+        periods = torch.arange(self.max_positions, device=self.kernels.options.device) // period
+        return 1 + beta * periods.float().log1p()
+
     def _joined(self, parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
         """One under the other. They stay quantized if all are, in groups of one size."""
         quantized = [part for part in parts if isinstance(part, Quantized)]

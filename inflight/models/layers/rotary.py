@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inflight.errors import InflightError
 from inflight.models.checkpoints.values import Unimplemented, Values
 
 ORIGINAL = "original_max_position_embeddings"
+MAX_SEQ_LEN = "--max-seq-len"  # the setting, among the values of config.json
 
 
 @dataclass(frozen=True)
@@ -15,10 +16,18 @@ class Rotary:
     frequencies: tuple[float, ...]  # radians a position, for each pair
     positions: int  # how far it reaches
     amplitude: float = 1.0  # scales the cosines and sines
+    sharpening: float = 1.0  # in latent attention, scales queries and keys alike
+    # In Ministral 3, queries are multiplied by 1 + beta * log(1 + position // period).
+    query_growth: tuple[float, int] | None = None
 
 
-def read_rotary(values: Values, head_dim: int, sliding: bool, aliases: Mapping[str, str]) -> Rotary:
-    """A layer's rotary embedding, from either the old or the new spelling in config.json."""
+def read_rotary(
+    values: Values, head_dim: int, sliding: bool, aliases: Mapping[str, str], partial: bool = False
+) -> Rotary:
+    """A layer's rotary embedding, from either the old or the new spelling in config.json.
+
+    Only if the family allows a `partial` one may it leave a part of each head alone.
+    """
     local = sliding and "rope_local_base_freq" in values
 
     def of_layer(given: Values) -> Values:
@@ -37,10 +46,27 @@ def read_rotary(values: Values, head_dim: int, sliding: bool, aliases: Mapping[s
         raise Unimplemented(
             f"rope_type {kind!r} is not implemented. Choose a model with one of: {', '.join(SCALINGS)}."
         )
-    if rope.get("partial_rotary_factor", values.get("partial_rotary_factor")) not in (None, 1):
-        raise InflightError("A partial_rotary_factor other than 1 is not implemented. Choose another model.")
-    plain = [rope["rope_theta"] ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
-    return SCALINGS[kind](plain, rope, window)
+    share = rope.get("partial_rotary_factor") or values.get("partial_rotary_factor")
+    share = share or (values.get("rotary_dim") or head_dim) / head_dim
+    if share != 1 and not partial and kind != "proportional":
+        raise InflightError("A partial_rotary_factor other than 1 is not implemented for this model_type.")
+    turning = int(share * head_dim)
+    if not 0 < turning <= head_dim or turning % 2:
+        raise ValueError(f"{turning} of a head's {head_dim} elements cannot turn in pairs")
+    # A proportional embedding spans the whole head, and its slowest pairs stand still.
+    dim = head_dim if kind == "proportional" else turning
+    plain = [rope["rope_theta"] ** (-2 * pair / dim) * (2 * pair < turning) for pair in range(dim // 2)]
+    rotary = SCALINGS[kind](plain, rope | {MAX_SEQ_LEN: values.get(MAX_SEQ_LEN)}, window)
+    beta, weight = rope.get("llama_4_scaling_beta"), kind != "default" and rope.get("mscale_all_dim")
+    return replace(
+        rotary,
+        sharpening=_sharpening(rope["factor"], weight) if weight else 1.0,
+        query_growth=(float(beta), int(rope[ORIGINAL])) if beta else None,
+    )
+
+
+def _sharpening(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def refuse_hidden_theta(old: Values, new: Values, theta: float | None) -> None:
@@ -73,32 +99,32 @@ def _yarn(plain: list[float], rope: Values, window: int) -> Rotary:
     def pair_that_turns(times: float) -> float:
         return len(plain) * math.log(rope[ORIGINAL] / (times * math.tau), rope["rope_theta"])
 
-    def sharpening(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     frequencies = [_stretched(each, factor, (pair - first) / (last - first or 1e-3)) for pair, each in enumerate(plain)]
-    weighted = rope.get("mscale") and rope.get("mscale_all_dim")
-    amplitude = sharpening(rope["mscale"]) / sharpening(rope["mscale_all_dim"]) if weighted else sharpening(1)
+    weights = rope.get("mscale"), rope.get("mscale_all_dim")
+    above, below = (_sharpening(factor, weight or 0) for weight in (weights if all(weights) else (1, 0)))
+    amplitude = above / below
     return Rotary(
         tuple(frequencies), max(window, int(factor * rope[ORIGINAL])), rope.get("attention_factor") or amplitude
     )
 
 
 def _longrope(plain: list[float], rope: Values, window: int) -> Rotary:
-    """Within the original window only: past it the frequencies change, which would void every cached key."""
+    """Past the original window the frequencies change, which would void every cached key. So they are chosen once."""
+    long = (rope[MAX_SEQ_LEN] or 0) > rope[ORIGINAL]
     factor = max(rope.get("factor") or window / rope[ORIGINAL], 1)
     amplitude = rope.get("attention_factor") or math.sqrt(1 + math.log(factor, rope[ORIGINAL]))
-    frequencies = [frequency / slower for frequency, slower in zip(plain, rope["short_factor"], strict=True)]
-    return Rotary(tuple(frequencies), rope[ORIGINAL], amplitude)
+    pairs = zip(plain, rope["long_factor" if long else "short_factor"], strict=True)
+    return Rotary(tuple(each / slower for each, slower in pairs), window if long else rope[ORIGINAL], amplitude)
 
 
 SCALINGS: dict[str, Callable[[list[float], Values, int], Rotary]] = {
     "default": lambda plain, rope, window: Rotary(tuple(plain), window),
     "linear": _linear,
+    "proportional": lambda plain, rope, window: _linear(plain, {"factor": 1, **rope}, window),
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inflight.kernels.interface import AnyKernels, Linear
+from inflight.kernels.interface import AnyKernels, Linear, Norm
 from inflight.kernels.ranks import RankGroup
-from inflight.models.layers.linear import Stream
+from inflight.models.layers.linear import Cut, Dense, Stream
 from inflight.models.layers.loader import Loader
 
 
@@ -39,3 +39,27 @@ class Table:
         """[tokens, width] -> [tokens, rows]"""
         own = kernels.norm_linear(*x, self.matrix)
         return own if self.ranks.size == 1 else torch.cat(self.ranks.gather(own), dim=1)[:, : self.rows]
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """Gemma 4 gives each layer a narrow embedding of its own: a row of a table, plus a projection of the usual one."""
+
+    table: Table
+    projection: Dense
+    norm: Norm  # of one layer's part of that
+
+    @classmethod
+    def load(cls, loader: Loader, rows: int, width: int, layers: int, own_width: int) -> Self:
+        outputs, norm = Cut.all_of(layers * own_width), loader.norm("per_layer_projection_norm", own_width)
+        return cls(
+            Table.load(loader, "embed_tokens_per_layer", rows, outputs.size),
+            loader.linear(["per_layer_model_projection"], [outputs], Cut.all_of(width)),
+            Norm(norm.weight, norm.eps * width),  # which stands for dividing the projection by the root of `width`
+        )
+
+    def embed(self, kernels: AnyKernels, ids: Tensor, embedded: Tensor) -> Tensor:
+        """[tokens, layers * own width]"""
+        width, rows = len(self.norm.weight), self.table.embed(kernels, ids)
+        projected = kernels.norm(kernels.linear(embedded, self.projection.matrix).view(-1, width), self.norm)
+        return rows.mul_(width**0.5).add_(projected.view_as(rows)).mul_(0.5**0.5)

@@ -26,12 +26,22 @@ TOKENS = torch.randint(3, 300, (20,), generator=torch.Generator().manual_seed(0)
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [*((name, 2) for name in FAMILIES), ("biases", 3), ("phi3", 4), ("gpt2", 4), ("llama", 6)]
+    ("name", "size"),
+    [
+        *((name, 2) for name in FAMILIES),
+        ("biases", 3),
+        ("phi3", 4),
+        ("gpt2", 4),
+        ("llama", 6),
+        ("minimax_m2", 3),
+        ("moonlight", 3),
+    ],
 )
 def test_shards_give_the_logits_of_transformers(tmp_path, name, size):
     """6 heads on 2 key heads (6 for GPT-2) and 301 tokens: most of these splits are uneven. Threads play the ranks."""
     model_type, config = (FAMILIES | VARIANTS)[name]
-    expected = save_tiny_model(tmp_path, model_type, vocab_size=301, **config)(TOKENS[None]).logits[0].detach()
+    config = config | {"vocab_size": 301, "vocab_size_per_layer_input": 301}
+    expected = save_tiny_model(tmp_path, model_type, **config)(TOKENS[None]).logits[0].detach()
     settings = ModelSettings(model=str(tmp_path), backend="reference")
     shards = [load_model(settings, load_config(settings), rank, size) for rank in range(size)]
 

@@ -77,6 +77,7 @@ def test_attention_at_every_tile_in_the_table():
         *((90, 64, each) for each in ({}, {"kv_cache_dtype": "fp8"}, FP8, {"batch_invariant": True})),
         (89, 64, FP8),
         (90, 256, FP8),
+        (90, 272, {}),
         *((90, head_dim, {"dtype": torch.float32}) for head_dim in (64, 256)),
     ]:
         both, shape = checks(gpu=Interpreter(capability, 4, 1 << 16), **options), replace(SHAPE, head_dim=head_dim)

@@ -48,3 +48,14 @@ def test_a_layer_that_shares_anothers_cache_takes_no_memory():
     own = [Kept(0, SHAPE, 16), Kept(1, SHAPE, 0)]
     shared = CacheLayout(own * 3, 512)
     assert shared.places.keys() == set(own) and shared.token_elements == 2 * 2 * 2 * 8
+
+
+@pytest.mark.parametrize(
+    ("layers", "period", "sliding", "full"),
+    [(15, 5, (1, 256), (1, 512)), (30, 6, (8, 256), (2, 512)), (60, 6, (16, 256), (4, 512))],
+    ids=["Gemma 4 E2B", "26B", "31B"],
+)
+def test_heads_of_two_shapes_leave_little_of_a_block_unused(layers, period, sliding, full):
+    shapes = [CacheShape(heads=16, kv_heads=heads, head_dim=dim) for heads, dim in (sliding, full)]
+    kept = [Kept(at, shapes[0], 1024) if (at + 1) % period else Kept(at, shapes[1], 0) for at in range(layers)]
+    assert CacheLayout(kept, 131072).token_elements <= 1.1 * sum(each.shape.elements for each in kept)

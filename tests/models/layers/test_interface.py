@@ -1,18 +1,14 @@
 """Parts that the product does not have, given to a family as a new file would give them."""
 
-from dataclasses import dataclass, replace
-
 import pytest
 import torch
 
 from inflight import InflightError
 from inflight.engine.runners.model import ModelRunner
-from inflight.models.families import FAMILIES
-from inflight.models.layers.attention import AttentionStyle
 from inflight.models.layers.mlp import Mlp
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.settings import SchedulingSettings
-from tests.models.test_families import GEMMA, TOKENS, logits_in_steps
+from tests.models.test_families import TOKENS, logits_in_steps
 from tests.support import save_tiny_model
 
 OUTSIDE = torch.zeros(64, 96)
@@ -45,29 +41,4 @@ def test_a_part_that_is_not_replayable_may_use_torch(tmp_path, monkeypatch):
     plant(monkeypatch, PLANTED["a product"])
     monkeypatch.setattr(Mlp, "replayable", False)
     ours = logits_in_steps(tmp_path, backend="cpu", dtype="float32")
-    torch.testing.assert_close(ours, oracle(TOKENS).logits, atol=2e-4, rtol=0)
-
-
-@dataclass(frozen=True)
-class WiderFullLayers:
-    """As in Gemma 4, the layers with no window have fewer and larger key heads."""
-
-    usual: AttentionStyle
-
-    def __call__(self, values, layer):
-        full = values["layer_types"][layer] == "full_attention"
-        return self.usual(values | {"head_dim": 64, "num_key_value_heads": 1} if full else values, layer)
-
-
-@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
-def test_layers_may_differ_in_head_size(tmp_path, monkeypatch, backend):
-    config = GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 2}
-    wide = save_tiny_model(tmp_path, "gemma3_text", **config | {"head_dim": 64, "num_key_value_heads": 1}).model
-    oracle = save_tiny_model(tmp_path, "gemma3_text", **config).requires_grad_(False)
-    oracle.model.layers[1] = wide.layers[1].requires_grad_(False)
-    oracle.model.rotary_emb.full_attention_inv_freq = wide.rotary_emb.full_attention_inv_freq
-    oracle.save_pretrained(tmp_path)
-    family = FAMILIES["gemma3_text"]
-    monkeypatch.setitem(FAMILIES, "gemma3_text", replace(family, mixer=WiderFullLayers(family.mixer)))
-    ours = logits_in_steps(tmp_path, backend=backend, dtype="float32")
     torch.testing.assert_close(ours, oracle(TOKENS).logits, atol=2e-4, rtol=0)

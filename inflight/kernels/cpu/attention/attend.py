@@ -69,7 +69,7 @@ def plan_tiles(batch: Batch, cache: PanelCache, group: int, window: int) -> Plan
         window,
         shape.heads // shape.kv_heads,
         shape.block_size,
-        cache.head_stride,
+        cache.panel_stride,
         cache.shelf_stride,
     )
     return planned
@@ -84,7 +84,7 @@ def _plan(
     window: int,
     rows_per_token: int,
     block_size: int,
-    head_stride: int,
+    panel_stride: int,
     shelf_stride: int,
 ) -> Planned:
     per_block, padding = ceil_div(block_size, LANES), VECTORS + LOOKAHEAD
@@ -104,7 +104,7 @@ def _plan(
         for index in range(panels + padding if panels else 0):
             block, part = divmod(min(max(index, first_live * per_block), panels - 1), per_block)
             panel = block_tables[seats[sequence], block] * per_block + part
-            offsets[start + index] = panel_offset(panel, head_stride, shelf_stride)
+            offsets[start + index] = panel_offset(panel, panel_stride, shelf_stride)
         for row in range(row_starts[sequence], end_row, ROWS):
             tiles[tile, 0], tiles[tile, 1] = row, min(ROWS, end_row - row)
             tiles[tile, 2], tiles[tile, 3] = start, lengths[sequence]
@@ -118,11 +118,13 @@ class Queries(NamedTuple):
 
     rows: int
     head_dim: int
+    value_dim: int
     values: Pointer  # [rows, head_dim], narrowed
     scales: Pointer  # which turn their products into powers of two
     softcap: np.float32  # likewise
     firsts: Pointer  # the first lane that each sees
     ends: Pointer  # and the lane after its last
+    sinks: Pointer  # as powers of two; minus infinity for none
 
 
 class Segment(NamedTuple):
@@ -141,6 +143,7 @@ def attend_tiles(part: int, parts: int, counter: Pointer, job: Attending, paging
     group, softcap = heads // kv_heads, np.float32(job.softcap * LOG2_E)
     values, scales = on_stack(HEAD_ROWS, as_keys(cache)), on_stack(ROWS, np.float32)
     firsts, ends, places = on_stack(ROWS, np.int64), on_stack(ROWS, np.int64), on_stack(ROWS, np.int64)
+    sinks, value_dim = on_stack(ROWS, np.float32), paging.latent or head_dim
     mixed, totals = on_stack(HEAD_ROWS, np.float32), on_stack(LANE_ROWS, np.float32)
     while True:
         ticket = take_ticket(counter)
@@ -151,24 +154,25 @@ def attend_tiles(part: int, parts: int, counter: Pointer, job: Attending, paging
         first_row, rows, start, length = task[0], task[1], task[2], task[3]
         for row in range(rows):
             token, head = (first_row + row) // group, kv_head * group + (first_row + row) % group
-            query = at(qkv, (token * (heads + 2 * kv_heads) + head) * head_dim)
+            query = at(qkv, token * job.width + head * head_dim)
             scales[row] = narrow(at(values, row * head_dim), query, head_dim) * job.scale * LOG2_E
             position = pointer(paging.positions, np.int32)[token]
             firsts[row] = lane_of(max(position + 1 - job.window, 0), block_size) if job.window else 0
             ends[row] = lane_of(position if job.causal else length - 1, block_size) + 1
-            places[row] = (token * heads + head) * head_dim
-        queries = Queries(rows, head_dim, values, scales, softcap, firsts, ends)
+            places[row] = (token * heads + head) * value_dim
+            sinks[row] = pointer(job.sinks, np.float32)[head] * LOG2_E if job.sinks else -np.inf
+        queries = Queries(rows, head_dim, value_dim, values, scales, softcap, firsts, ends, sinks)
         own_cache = moved(cache, (job.layer * kv_heads + kv_head) * paging.head_stride)
         _attend(queries, own_cache, at(pointer(paging.offsets, np.int64), start), mixed, totals)
         for row in range(rows):
             factor = np.float32(1) / total(load(totals, row * LANES))
-            scale_row(at(result, places[row]), at(mixed, row * MAX_HEAD_DIM), head_dim, factor)
+            scale_row(at(result, places[row]), at(mixed, row * MAX_HEAD_DIM), value_dim, factor)
 
 
 @inlined
 def _attend(queries: Queries, cache: Pointer, offsets: Pointer, mixed: Pointer, totals: Pointer) -> None:
     """Each row's values, weighted by its softmax's numerators, into `mixed`; those numerators' sums into `totals`."""
-    rows, head_dim = queries.rows, queries.head_dim
+    rows = queries.rows
     scores, weights = on_stack(SEGMENT_ROWS, np.float32), on_stack(SEGMENT_ROWS, as_keys(cache))
     scales, peaks, highest = (
         on_stack(SCALE_ROWS, np.float32),
@@ -176,10 +180,10 @@ def _attend(queries: Queries, cache: Pointer, offsets: Pointer, mixed: Pointer, 
         on_stack(LANE_ROWS, np.float32),
     )
     kept, added = on_stack(LANE_ROWS, np.float32), on_stack(LANE_ROWS, np.float32)
-    for row in range(rows):
-        store(totals, row * LANES, splat(0))
-        store(highest, row * LANES, splat(-np.inf))
-        for column in range(0, ceil_div(head_dim, COLUMNS) * COLUMNS, LANES):
+    for row in range(rows):  # the sink is the first score
+        store(totals, row * LANES, splat(2 ** _weight_bits(cache) / LANES))
+        store(highest, row * LANES, splat(queries.sinks[row]))
+        for column in range(0, ceil_div(queries.value_dim, COLUMNS) * COLUMNS, LANES):
             store(mixed, row * MAX_HEAD_DIM + column, splat(0))
     end = ceil_div(queries.ends[rows - 1], LANES) * LANES
     for lane in range(queries.firsts[0] // SEGMENT * SEGMENT, end, SEGMENT):
@@ -248,9 +252,15 @@ def _gather_scales(scales: Pointer, panel: Pointer, later_panel: Pointer) -> Non
 
 
 @inlined
+def _weight_bits(cache: Pointer) -> float:
+    """log2 of a segment's largest weight."""
+    return min(15, PRODUCT_BITS - value_bits(cache)) - 0.01
+
+
+@inlined
 def _weigh(weights: Pointer, scores: Pointer, peak: float, segment: Segment) -> Vector:
     """Turn a row's scores into weights, as large as fit. Returns their sum without the values' scales."""
-    numerators, bits = splat(0), min(15, PRODUCT_BITS - value_bits(segment.cache)) - 0.01
+    numerators, bits = splat(0), _weight_bits(segment.cache)
     for lane in range(0, segment.lanes, LANES):
         weight = exp2(load(scores, lane) - peak + bits, per_word(weights) > 1)
         store(weights, lane, weight)
@@ -260,12 +270,12 @@ def _weigh(weights: Pointer, scores: Pointer, peak: float, segment: Segment) -> 
 
 @inlined
 def _mix(queries: Queries, segment: Segment, weights: Pointer, kept: Pointer, added: Pointer, mixed: Pointer) -> None:
-    sums, pair, head_dim = on_stack(TILE_SIZE, np.float32), per_word(weights), queries.head_dim
-    _, values = keys_and_values(segment.cache, head_dim)
+    sums, pair, value_dim = on_stack(TILE_SIZE, np.float32), per_word(weights), queries.value_dim
+    _, values = keys_and_values(segment.cache, queries.head_dim)
     word = 4 * pair // per_word(values)  # the bytes that meet a word of weights
-    for first in range(0, head_dim, COLUMNS):
-        walk = Walk(at(values, first * pair), segment.panels, 0, LANES * word, head_dim * word)
-        ahead = Walk(walk.start, at(segment.panels, LOOKAHEAD), 0, LANES * word, head_dim * word)
+    for first in range(0, value_dim, COLUMNS):
+        walk = Walk(at(values, first * pair), segment.panels, 0, LANES * word, value_dim * word)
+        ahead = Walk(walk.start, at(segment.panels, LOOKAHEAD), 0, LANES * word, value_dim * word)
         multiply_tile(sums, weights, SEGMENT, queries.rows, walk, ahead, segment.lanes // LANES, LANES // pair)
         for row in range(queries.rows):
             row_mixed, keep, add = (

@@ -92,6 +92,7 @@ class Scaling(NamedTuple):
     """result = x * constant * factors + addend"""
 
     x: Address
+    stride: int
     width: int
     result: Address
     result_stride: int
@@ -110,21 +111,27 @@ class Normalization(NamedTuple):
 
 class Writing(NamedTuple):
     qkv: Address
+    width: int
     paging: int  # where its cache group's `Paging` begins among the step's, in bytes
     layer: int
     rotary: Address
+    rotary_dim: int
+    query_scales: Address
     query_norm: NormJob
     key_norm: NormJob
+    value_norm: NormJob
 
 
 class Attending(NamedTuple):
     qkv: Address
+    width: int
     paging: int  # where its cache group's `Paging` begins among the step's, in bytes
     layer: int
     scale: float
     softcap: float
     window: int
     causal: int
+    sinks: Address
     result: Address
 
 
@@ -132,11 +139,13 @@ class Paging(NamedTuple):
     """A step's view of one cache group."""
 
     cache: Address
-    head_stride: int  # in bytes, like the next and the offsets
+    head_stride: int  # in bytes, like the next two and the offsets
+    panel_stride: int
     shelf_stride: int
     heads: int
     kv_heads: int
     head_dim: int
+    latent: int
     block_size: int
     positions: Address
     slots: Address

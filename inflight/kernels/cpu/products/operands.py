@@ -36,7 +36,7 @@ def scale_rows(part: int, parts: int, rows: int, job: Scaling) -> None:
         factors = at(pointer(job.factors, np.float32), row * job.factor_width)
         constant = job.constant * factors[0] if job.factor_width == 1 else job.constant
         for index in range(0, width, LANES):
-            values = load_until(at(pointer(job.x, np.float32), row * width), index, width) * constant
+            values = load_until(at(pointer(job.x, np.float32), row * job.stride), index, width) * constant
             if job.factor_width > 1:
                 values *= load_until(factors, index, width)
             if job.addend:

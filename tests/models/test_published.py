@@ -1,0 +1,113 @@
+"""The ways in which the newer families are published, where those differ from a fresh `save_pretrained`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from inflight import LLM, SamplingParams
+from inflight.kernels.quantized import Quantized, dequantized
+from inflight.models import families
+from inflight.models.config import read_config
+from inflight.models.layers.attention import HEAD_NORMS, AttentionStyle
+from inflight.models.shapes import SHAPES
+from tests.models.checkpoints.test_checkpoints import assert_matches, assert_refused, change_config, change_tensors
+from tests.models.test_families import FAMILIES, GEMMA4_SHARED, TOKENS, VARIANTS, logits_in_steps, with_config
+from tests.support import TINY, save_tiny_model
+
+SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def save(folder, name):
+    model_type, config = (FAMILIES | VARIANTS)[name]
+    return save_tiny_model(folder, model_type, **config).requires_grad_(False)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "granitemoe", "qwen2_moe", "minimax_m2"])
+def test_experts_may_be_stacked_under_transformers_own_names(tmp_path, name):
+    oracle = save(tmp_path, name)
+    oracle.save_pretrained(tmp_path, save_original_format=False)
+    assert any(key.endswith("experts.gate_up_proj") for key in load_file(tmp_path / "model.safetensors"))
+    assert_matches(tmp_path, oracle)
+
+
+def test_deepseek_loads_from_block_fp8_and_without_its_drafting_layer(tmp_path):
+    oracle, changes = save(tmp_path, "deepseek_v3"), {"model.layers.2.eh_proj.weight": torch.ones(4, 4)}
+    widened = {}
+    for name, weight in load_file(tmp_path / "model.safetensors").items():
+        if "_proj" in name:
+            scales = (0.5 + torch.rand(-(-len(weight) // 16), -(-weight.shape[1] // 16))) / 100
+            changes |= {name: (100 * weight).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            widened[name] = dequantized(Quantized(changes[name], scales.repeat_interleave(16, 0)[: len(weight)], 16))
+    change_tensors(tmp_path, widened)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    change_tensors(tmp_path, changes)
+    change_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
+    assert_matches(tmp_path, oracle)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "text", "others"),
+    [
+        ("gemma4", {"model_type": "gemma4_text", **GEMMA4_SHARED}, {"audio_config": SMALL}),
+        ("mistral3", {"model_type": "ministral3", **FAMILIES["ministral3"][1]}, {}),
+        ("mistral3", {"model_type": "mistral", "head_dim": 16}, {"tie_word_embeddings": False}),
+    ],
+)
+def test_the_text_half_of_a_multimodal_checkpoint_loads(tmp_path, model_type, text, others):
+    config = transformers.AutoConfig.for_model(model_type, text_config=TINY | text, vision_config=SMALL, **others)
+    oracle = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    oracle.save_pretrained(tmp_path)
+    assert_matches(tmp_path, oracle)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4, experts"])
+def test_gemma4s_first_spelling_and_its_unused_tensors_are_accepted(tmp_path, name):
+    oracle = save(saved := tmp_path / "saved", name)
+    if name == "gemma4":
+        change_tensors(saved, {"model.layers.3.self_attn.k_proj.weight": torch.ones(96, 96)})
+    with_config(saved, tmp_path, FAMILIES[name][1], without=["per_layer_config"])
+    assert_matches(tmp_path, oracle)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"n_group": 5}, "5 groups"),
+        ("mixtral", {"num_experts_per_tok": 5}, "5 of 4 experts"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config's key 'sliding_window'"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "no full_attention layer"),
+    ],
+)
+def test_what_a_family_does_not_implement_is_refused_by_name(tmp_path, name, changes, words):
+    model_type, config = FAMILIES[name]
+    transformers.AutoConfig.for_model(model_type, **TINY | config).save_pretrained(tmp_path)
+    change_config(tmp_path, **changes)
+    assert_refused(tmp_path, words)
+
+
+def test_longrope_takes_its_long_factors_when_max_seq_len_passes_the_original_window(tmp_path):
+    oracle, prompt = save(tmp_path, "longrope"), TOKENS.flatten().tolist() * 2
+    with LLM(str(tmp_path), backend="reference", max_seq_len=200) as llm:
+        (answer,) = llm.generate([prompt], SamplingParams(max_tokens=1, logprobs=0))
+    expected = oracle(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)[answer.token_ids[0]]
+    assert answer.logprobs[0].value == pytest.approx(float(expected), abs=2e-4)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
+def test_gated_attention_is_that_of_qwen3_5(tmp_path, monkeypatch, backend):
+    oracle = save_tiny_model(tmp_path, "qwen3_5_text", head_dim=32, layer_types=["full_attention"] * 2)
+    mixer = AttentionStyle(head_norms=HEAD_NORMS, gated=True, partial_rotary=True)
+    monkeypatch.setitem(families.FAMILIES, "qwen3_5_text", replace(families.QWEN2, mixer=mixer, norm_offset=1.0))
+    ours = logits_in_steps(tmp_path, backend=backend, dtype="float32")
+    torch.testing.assert_close(ours, oracle(TOKENS).logits.detach(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("shape", "billions"), [("qwen3-30b-a3b", 30.5), ("gpt-oss-20b", 20.9)])
+def test_built_in_mixtures_have_their_published_sizes(shape, billions):
+    assert round(read_config(SHAPES[shape]).parameters / 1e9, 1) == billions
