@@ -37,12 +37,11 @@ GEMMA = {"model_type": "gemma2", "num_attention_heads": 16, "head_dim": 256, "sl
 GEMMA3 = GEMMA | {"model_type": "gemma3", "sliding_window": 512}
 WINDOWED = {"model_type": "mistral", "sliding_window": 512}
 GPT2 = {"model_type": "gpt2", "activation_function": "gelu", "vocab_size": 50257}
-EXPERTS = {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 GPT_OSS = {"model_type": "gpt_oss", "intermediate_size": 2880, "num_local_experts": 8, "num_experts_per_tok": 4}
 DEEPSEEK = {
     **{"model_type": "deepseek_v3", "q_lora_rank": None, "n_shared_experts": 0, "kv_lora_rank": 512, "v_head_dim": 128},
     **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "first_k_dense_replace": 0},
-    **{"n_routed_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 256},
+    **{"n_routed_experts": 16, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
 GEMMA4 = {"model_type": "gemma4", "num_hidden_layers": 1, "num_key_value_heads": 4, "hidden_size_per_layer_input": 0}
 # Its vocabulary stands for a reranker's one output.
@@ -63,10 +62,9 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "heads of 256, capped, fp8": (GEMMA, FP8),
     "heads of 256, normed, windowed": (GEMMA3, {}),
     "heads of 256, normed, windowed, fp8": (GEMMA3, FP8),
-    "experts, fp8": (EXPERTS, FP8),
     "sinks, clamped experts": (GPT_OSS, {}),
-    "latent, few pairs for each expert": (DEEPSEEK, {}),
-    "heads of 512, fp8 cache": (GEMMA4, {"kv_cache_dtype": "fp8"}),
+    "latent, experts in fp8": (DEEPSEEK, FP8 | {"kv_cache_dtype": "auto"}),
+    "heads of 512": (GEMMA4, {}),
     "layer norms, float32": (GPT2, {"dtype": torch.float32, "batch_invariant": True}),
 }
 

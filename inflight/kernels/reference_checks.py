@@ -135,11 +135,7 @@ class ReferenceChecks:
         ups, downs = layers(2 * inner, side, activation, True), layers(side, inner)
         # Logits that are far apart, so that no rounding changes a choice.
         logits = (self.random(tokens + 1, count).argsort(dim=1) * (6 / count) - 2.9).to(dtype).float()
-        x, factor, addend = (
-            2 * self.random(tokens + 1, side),
-            self.random(tokens + 1, side),
-            self.random(tokens + 1, side),
-        )
+        x, factor, addend = (size * self.random(tokens + 1, side) for size in (2, 1, 1))
         logits[0] = torch.nan
 
         def mixed(kernels: AnyKernels, given: Callable[[Tensor], Tensor]) -> Tensor:
@@ -152,16 +148,16 @@ class ReferenceChecks:
                 kernels.multiply_add(result, scale, added)
             return result[1:]
 
-        tolerance = 2 * QUANTIZED_TOLERANCE if self.options.quantization else 0
-        return self._error(mixed(self.kernels, self._given), mixed(self.reference, torch.clone), tolerance)
+        return self._error(
+            mixed(self.kernels, self._given), mixed(self.reference, torch.clone), 2 * self._product_tolerance
+        )
 
     def by_head(self, heads: int, outputs: int, inputs: int, tokens: int = 19) -> float:
         """Of `grouped_linear` without routes."""
         kernels, weights, x = self.kernels, self.random(heads, outputs, inputs), self.random(tokens, heads * inputs)
         stack = kernels.stack([kernels.pack(Linear(weight, sensitive=True)) for weight in weights])
         expected = torch.einsum("thi,hoi->tho", x.view(tokens, heads, inputs), weights).flatten(1)
-        tolerance = QUANTIZED_TOLERANCE if self.options.quantization else 0
-        return self._error(kernels.grouped_linear(self._given(x), stack), expected, tolerance)
+        return self._error(kernels.grouped_linear(self._given(x), stack), expected, self._product_tolerance)
 
     def attention(
         self,

@@ -48,10 +48,7 @@ def test_experts_match(checks, router, options):
 
 
 def test_without_routes_each_part_of_a_row_meets_its_own_matrix(checks):
-    kernels, weights, x = checks.kernels, checks.random(3, 48, 32), checks.random(21, 3 * 32)
-    ours = kernels.grouped_linear(x.to(checks.activations), kernels.stack([kernels.pack(Linear(it)) for it in weights]))
-    theirs = torch.einsum("tmi,moi->tmo", x.view(21, 3, 32), weights).flatten(1)
-    assert (ours - theirs).norm() / theirs.norm() < (0.06 if checks.options.quantization else 0.005)
+    assert checks.by_head(3, 48, 32) <= 1
 
 
 @pytest.mark.parametrize("threads", [1, 7])

@@ -12,17 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inflight.kernels import interface
 from inflight.kernels.gpu.device import REGISTERS, Gpu
-from inflight.kernels.gpu.matmul import GpuMatrix
+from inflight.kernels.gpu.matmul import GpuMatrix, multiply_tile
 from inflight.kernels.gpu.rows import ScaledRows
 from inflight.kernels.interface import KernelOptions, Router
 
-CLAMP, SLOPE = tl.constexpr(interface.CLAMP), tl.constexpr(interface.SLOPE)
 LOWEST_RANK = tl.constexpr(-1e30)  # above minus infinity, which marks what cannot be chosen
 # Pairs, outputs, bytes of inputs, warps and stages. The first two were timed on an H100, at Qwen3-30B-A3B's shapes.
 FEW_PAIRS, MANY_PAIRS_90 = (16, 64, 256, 4, 4), (128, 256, 128, 8, 4)
-MANY_PAIRS, FLOAT32_PAIRS = (64, 128, 128, 8, 3), (16, 64, 128, 8, 2)
+MANY_PAIRS, FLOAT32_PAIRS = (64, 128, 64, 8, 4), (16, 64, 128, 8, 2)
 
 
 class GpuRoutes(NamedTuple):
@@ -110,7 +108,7 @@ def grouped_kernel(
     weight: tl.tensor,  # [MATRICES, OUTPUTS, INPUTS]
     weight_scales: tl.tensor,  # [MATRICES, OUTPUTS], or None
     bias: tl.tensor,  # likewise
-    out: tl.tensor,  # [pairs, OUTPUTS], or half as wide with an ACTIVATION, which is gated
+    out: tl.tensor,  # [pairs, OUTPUTS], or half as wide if GATED
     counts: tl.tensor,  # these two are of GpuRoutes, or None if each token chooses every matrix
     members: tl.tensor,
     tokens: tl.tensor,
@@ -118,68 +116,48 @@ def grouped_kernel(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     SHARERS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     PADDED_MATRICES: tl.constexpr,
 ) -> None:
-    """A tile is ROWS pairs of one matrix. The grid has as many as any routing needs, and those left over do nothing."""
+    """A tile is PAIRS of one matrix's. The grid has as many as any routing needs, and those left over do nothing."""
     tile = tl.program_id(1)
     if counts is None:
-        matrix, first, count = tile % MATRICES, tile // MATRICES * ROWS, tokens
+        matrix, first, count = tile % MATRICES, tile // MATRICES * PAIRS, tokens
     else:
         numbers = tl.arange(0, PADDED_MATRICES)
         sizes = tl.load(counts + numbers, numbers < MATRICES, 0)
-        tiles = (sizes + (ROWS - 1)) // ROWS
+        tiles = (sizes + (PAIRS - 1)) // PAIRS
         before = tl.cumsum(tiles, 0) <= tile
-        matrix, first = tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
+        matrix, first = tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS
         count = tl.sum(tl.where(numbers == matrix, sizes, 0))
     if first < count:
-        places, depths = first + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
+        places = first + tl.arange(0, PAIRS)
         real = places < count
         pair = places * MATRICES + matrix if counts is None else tl.load(members + matrix * tokens + places, real, 0)
-        columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-        columns = columns if OUTPUTS % COLUMNS == 0 else columns % OUTPUTS
-        if ACTIVATION is not None:  # a gate beside what it gates
-            columns = columns // 2 + columns % 2 * (OUTPUTS // 2)
-        columns += matrix * OUTPUTS
-        left = x + (pair // SHARERS).to(tl.int64)[:, None] * INPUTS + depths
-        right = weight + columns.to(tl.int64)[:, None] * INPUTS + depths
-        # The matrix instructions want 64 rows on their left, so with few pairs the weights go there.
-        total = tl.zeros((COLUMNS, ROWS) if ROWS < 64 else (ROWS, COLUMNS), tl.float32)
-        for start in range(0, INPUTS, DEPTH):
-            if INPUTS % DEPTH == 0:
-                a, b = tl.load(left + start, real[:, None], 0.0), tl.load(right + start)
-            else:
-                inside = start + depths < INPUTS
-                a, b = tl.load(left + start, real[:, None] & inside, 0.0), tl.load(right + start, inside, 0.0)
-            if ROWS < 64:
-                total = tl.dot(b, a.T, total, input_precision="ieee")
-            else:
-                total = tl.dot(a, b.T, total, input_precision="ieee")
-        result = total.T if ROWS < 64 else total
-        if x_scales is not None:
-            result *= tl.load(x_scales + pair // SHARERS, real, 0.0)[:, None]
-            result *= tl.load(weight_scales + columns)[None, :]
-        if bias is not None:
-            result += tl.load(bias + columns)[None, :]
-        PARTS: tl.constexpr = 1 if ACTIVATION is None else 2
-        if ACTIVATION is not None:
-            gate, up = tl.split(tl.reshape(result, (ROWS, COLUMNS // 2, 2)))
-            if ACTIVATION == "clamped_silu":
-                gate, up = tl.where(gate > CLAMP, CLAMP, gate), tl.clamp(up, -CLAMP, CLAMP) + 1
-                gate *= tl.sigmoid(gate * SLOPE)
-            elif ACTIVATION == "silu":
-                gate *= tl.sigmoid(gate)
-            elif ACTIVATION == "gelu":
-                gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-            else:
-                gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
-            result = gate * up
-        outputs = tl.program_id(0) * (COLUMNS // PARTS) + tl.arange(0, COLUMNS // PARTS)[None, :]
-        target = out + pair.to(tl.int64)[:, None] * (OUTPUTS // PARTS) + outputs
-        tl.store(target, result, real[:, None] & (outputs < OUTPUTS // PARTS))
+        multiply_tile(
+            x,
+            x_scales,
+            (pair // SHARERS).to(tl.int64),
+            out,
+            pair.to(tl.int64),
+            real,
+            weight,
+            weight_scales,
+            bias,
+            matrix * OUTPUTS,
+            OUTPUTS,
+            INPUTS,
+            GATED,
+            KIND,
+            ROWS,
+            DEPTH,
+            OUTPUTS % ROWS == 0,
+            INPUTS % DEPTH == 0,
+        )
 
 
 def multiply_groups(
@@ -202,7 +180,7 @@ def multiply_groups(
         *x,
         *(stack.weight, stack.scales, stack.bias, out),
         *(routes[1:] if routes else (None, None)),
-        *(tokens, matrices, outputs, inputs, 1 if len(x.values) == pairs else choices, stack.activation),
+        *(tokens, matrices, outputs, inputs, 1 if len(x.values) == pairs else choices, stack.gated, stack.activation),
         *(rows, columns, depth_bytes // stack.weight.itemsize, triton.next_power_of_2(matrices)),
         num_warps=warps,
         num_stages=stages,

@@ -77,6 +77,66 @@ def multiply(gpu: Gpu, options: KernelOptions, x: ScaledRows, matrix: GpuMatrix)
     return out
 
 
+@triton.jit
+def multiply_tile(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    sources: tl.tensor,  # [tokens of the tile]: their rows in x
+    out: tl.tensor,
+    targets: tl.tensor,  # and in `out`
+    real: tl.tensor,  # and which of them are not padding
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
+    first: tl.tensor,  # the layer's first row in those three
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,  # ROWS divides `outputs`
+    WHOLE_DEPTHS: tl.constexpr,  # DEPTH divides `inputs`
+) -> None:
+    """Some tokens times this program's ROWS of a layer, with its scales, bias, activation and gate.
+
+    A tensor core takes 64 rows on its left. With fewer tokens the weights go there, so that those need pad only to 16.
+    """
+    TOKENS: tl.constexpr = sources.shape[0]
+    rows, depths, real = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :], real[:, None]
+    if not WHOLE_ROWS:
+        rows %= outputs
+    if GATED:  # each row of the gate lies beside the row that it gates
+        rows = rows // 2 + rows % 2 * (outputs // 2)
+    rows += first
+    weights, tokens = weight + rows.to(tl.int64)[:, None] * inputs + depths, x + sources[:, None] * inputs + depths
+    sums = tl.zeros((ROWS, TOKENS) if TOKENS < 64 else (TOKENS, ROWS), tl.float32)
+    for start in range(0, inputs, DEPTH):
+        if WHOLE_DEPTHS:
+            a, b = tl.load(weights + start), tl.load(tokens + start, real, 0.0)
+        else:
+            inside = start + depths < inputs
+            a, b = tl.load(weights + start, inside, 0.0), tl.load(tokens + start, real & inside, 0.0)
+        if TOKENS < 64:
+            sums = tl.dot(a, tl.trans(b), sums, input_precision="ieee")
+        else:
+            sums = tl.dot(b, tl.trans(a), sums, input_precision="ieee")
+    total = tl.trans(sums) if TOKENS < 64 else sums
+    if x_scales is not None:
+        total *= tl.load(x_scales + sources[:, None], real, 0.0)
+        total *= tl.load(weight_scales + rows)[None, :]
+    if bias is not None:
+        total += tl.load(bias + rows)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, (TOKENS, ROWS // 2, 2)))
+        total = activated(gate, up, KIND)
+    elif KIND is not None:
+        total = activated(total, None, KIND)
+    columns = tl.program_id(0) * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    width = outputs // 2 if GATED else outputs
+    tl.store(out + targets[:, None] * width + columns, total, real if WHOLE_ROWS else real & (columns < width))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def few_tokens_kernel(
     x: tl.tensor,  # these five are as in `matmul_kernel`
@@ -94,30 +154,28 @@ def few_tokens_kernel(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """x @ weight.T with its activation, in the time that reading the weights takes. A program has ROWS of them.
-
-    The weights are the left operand, of which a tensor core takes 64 rows, so that the tokens need pad only to 16.
-    """
-    token, depths = tl.arange(0, TOKENS)[:, None], tl.arange(0, DEPTH)[None, :]
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    if GATED:  # each row of the gate lies beside the row that it gates
-        rows = rows // 2 + rows % 2 * (outputs // 2)
-    left, right = weight + rows.to(tl.int64)[:, None] * inputs + depths, x + token * inputs + depths
-    turned = tl.zeros((ROWS, TOKENS), tl.float32)
-    for start in range(0, inputs, DEPTH):
-        turned = tl.dot(tl.load(left + start), tl.trans(tl.load(right + start, token < tokens, 0.0)), turned)
-    total = tl.trans(turned)
-    if x_scales is not None:
-        total *= tl.load(x_scales + token, token < tokens, 0.0) * tl.load(weight_scales + rows)[None, :]
-    if bias is not None:
-        total += tl.load(bias + rows)[None, :]
-    if GATED:
-        gate, up = tl.split(tl.reshape(total, (TOKENS, ROWS // 2, 2)))
-        total = activated(gate, up, KIND)
-    elif KIND is not None:
-        total = activated(total, None, KIND)
-    columns = tl.program_id(0) * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
-    tl.store(out + token * (outputs // 2 if GATED else outputs) + columns, total, token < tokens)
+    """x @ weight.T with its activation, in the time that reading the weights takes. A program has ROWS of them."""
+    token = tl.arange(0, TOKENS)
+    multiply_tile(
+        x,
+        x_scales,
+        token,
+        out,
+        token,
+        token < tokens,
+        weight,
+        weight_scales,
+        bias,
+        0,
+        outputs,
+        inputs,
+        GATED,
+        KIND,
+        ROWS,
+        DEPTH,
+        True,
+        True,
+    )
 
 
 def multiply_few(gpu: Gpu, dtype: torch.dtype, x: ScaledRows, matrix: GpuMatrix) -> Tensor:

@@ -7,9 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from inflight.kernels import interface
 from inflight.kernels.gpu.device import Gpu
 from inflight.kernels.gpu.fp8 import FP8, scale_rows
 from inflight.kernels.interface import Activation, Norm
+
+CLAMP, SLOPE = tl.constexpr(interface.CLAMP), tl.constexpr(interface.SLOPE)
 
 
 class ScaledRows(NamedTuple):
@@ -24,6 +27,9 @@ def activated(x: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         x /= 1 + tl.exp(-x)
     elif KIND == "sigmoid":
         x = tl.sigmoid(x)
+    elif KIND == "clamped_silu":
+        x, up = tl.where(x > CLAMP, CLAMP, x), tl.clamp(up, -CLAMP, CLAMP) + 1
+        x *= tl.sigmoid(x * SLOPE)
     elif KIND == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     else:
