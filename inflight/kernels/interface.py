@@ -244,5 +244,18 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
         the total. A row with NaN or no finite logit still gives an id within the vocabulary.
         """
 
+    def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """From float32 logits, [rows, vocabulary], the log probabilities of `tokens`, [rows].
+
+        Then those of the `count` likeliest tokens, and their ids: each [rows, count], likeliest first.
+        """
+        rows, size = logits.shape
+        if size % 4:  # on a GPU torch orders a row's sum by its address, so all must be aligned alike
+            logits, unaligned = logits.new_full((rows, size + -size % 4), float("-inf")), logits
+            logits[:, :size] = unaligned
+        logprobs = logits.log_softmax(dim=-1)[:, :size]
+        values, ids = logprobs.topk(count)
+        return logprobs.gather(1, tokens.long().unsqueeze(1)).squeeze(1), values, ids
+
 
 AnyKernels = Kernels[Any, Any, Any]

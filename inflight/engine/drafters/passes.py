@@ -17,6 +17,9 @@ from inflight.models.layers.cache import KVCache
 from inflight.models.stack import Stack
 from inflight.scheduler.step import Step
 
+# The drafter's own probability of all its drafts so far. Below it, one more is seldom accepted, and not worth a pass.
+LEAST_CONFIDENCE = 0.35
+
 
 class ModelDrafter(Drafter, ABC):
     """Its cache has a block for each of the pool's, and all its layers use the table of the first cache group.
@@ -26,7 +29,7 @@ class ModelDrafter(Drafter, ABC):
 
     def __init__(self, model: Stack, forward: Callable[[Batch, KVCache], Tensor], workspace: Workspace) -> None:
         self._workspace, self._device, limits = workspace, workspace.device, workspace.limits
-        blocks = limits.blocks * len(limits.windows)
+        self._kernels, blocks = model.kernels, limits.blocks * len(limits.windows)
         cache = [
             model.kernels.allocate(replace(shape, block_size=limits.block_size), blocks)
             for shape in model.cache_layout.shapes
@@ -50,8 +53,19 @@ class ModelDrafter(Drafter, ABC):
         """The same for the next, given the last drafts, their positions, and the states that they were chosen from."""
 
     @abstractmethod
-    def _choose(self, hidden: Tensor) -> Tensor:
-        """The likeliest tokens, [rows] int32. They are also the drafts most often accepted when a request samples."""
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """[rows, the tokens that it may choose]"""
+
+    def _choose(self, hidden: Tensor) -> tuple[Tensor, Array | float]:
+        """The likeliest tokens, [rows] int32: they are also the drafts most often accepted when a request samples.
+
+        Then their probabilities, or 1 where reading those would mean waiting for the device.
+        """
+        logits = self._logits(hidden)
+        if self._device.is_gpu:
+            return logits.argmax(1).int(), 1.0
+        _, logprobs, ids = self._kernels.logprobs(logits, torch.zeros(len(logits), dtype=torch.int64), 1)
+        return ids[:, 0].int(), np.exp(logprobs[:, 0].numpy())
 
     def _ready(self, step: Step, entries: list[int]) -> list[int]:
         """Those that it can draft for now."""
@@ -64,12 +78,17 @@ class ModelDrafter(Drafter, ABC):
         order = sorted(counts, key=lambda entry: -counts[entry])  # so that those who go on are always the first rows
         seats, positions = (np.array([each[at] for at in order], np.int32) for each in (step.seats, step.positions))
         hidden = self._first_pass(seats, positions, rejected)
-        passes = [self._choose(hidden)]
-        for ahead in range(1, counts[order[0]]):
-            rows = sum(count > ahead for count in counts.values())
-            entries = Entries.spanning(seats[:rows], positions[:rows] + ahead, 1)
-            hidden = self._next_pass(entries, passes[-1][:rows], hidden[:rows], rejected)
-            passes.append(self._choose(hidden))
+        passes, confidence = [], np.ones(len(order))
+        while True:
+            drafts, probabilities = self._choose(hidden)
+            passes.append(drafts)
+            rows = sum(count > len(passes) for count in counts.values())
+            confidence = (confidence * probabilities)[:rows]
+            if not (confidence >= LEAST_CONFIDENCE).any():
+                break
+            entries = Entries.spanning(seats[:rows], positions[:rows] + len(passes), 1)
+            hidden = self._next_pass(entries, drafts[:rows], hidden[:rows], rejected)
+        counts = {entry: min(count, len(passes)) for entry, count in counts.items()}
         firsts, row_of = np.cumsum([0, *map(len, passes)]), {entry: row for row, entry in enumerate(order)}
         (places,) = self._device.upload(np.concatenate([firsts[: counts[entry]] + row_of[entry] for entry in counts]))
         return Proposal(counts, torch.cat(passes)[places])

@@ -78,5 +78,5 @@ class SmallModelDrafter(ModelDrafter):
     def _compute(self, entries: Entries, tokens: Tensor, rejected: Tensor | None) -> Tensor:
         return super()._compute(entries, tokens.clamp(max=self._model.vocab_size - 1), rejected)
 
-    def _choose(self, hidden: Tensor) -> Tensor:
-        return self._model.logits(hidden)[:, : self._vocabulary].argmax(1).int()
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self._model.logits(hidden)[:, : self._vocabulary]

@@ -117,7 +117,7 @@ class ModelRunner:
         tokens, seats, vocabulary = limits.max_num_tokens, limits.max_batch_size, model.vocab_size
         self._cache = model.cache_layout.allocate(model.kernels, CacheSize(limits.block_size, limits.blocks, seats))
         self._inputs = Inputs(limits, device.torch_device)
-        self._sampler = Sampler(device, model.logits, self._draw_function(), seats, vocabulary)
+        self._sampler = Sampler(device, model, self._draw_function(), seats)
         if self._drafting:
             captured = buckets if device.is_gpu and model.kernels.capturable else ()
             self._speculation = Speculation(self._drafting, device, limits, captured, self._inputs, self._sampler)

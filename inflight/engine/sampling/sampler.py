@@ -11,9 +11,10 @@ from torch import Tensor
 from inflight.engine.forward.device import Array, Device
 from inflight.engine.forward.inputs import Entries, Held
 from inflight.engine.sampling.logits_processors import LogitsProcessors, Row
-from inflight.engine.sampling.logprobs import Scores, score
+from inflight.engine.sampling.logprobs import Scores
 from inflight.engine.sampling.masks import Masks
 from inflight.kernels.interface import Draw
+from inflight.models.interface import Model
 from inflight.scheduler.request import Logprob, Request
 from inflight.scheduler.step import Start, Step, StepResult
 
@@ -67,17 +68,10 @@ class Sampling:
 class Sampler:
     """Each seat's way of choosing, and the token that it chose last."""
 
-    def __init__(
-        self,
-        device: Device,
-        logits: Callable[[Tensor], Tensor],
-        draw: Callable[[Tensor, Draw], Tensor],
-        seats: int,
-        vocabulary: int,
-    ) -> None:
-        self._device, self._logits, self._draw, self._vocabulary = device, logits, draw, vocabulary
+    def __init__(self, device: Device, model: Model, draw: Callable[[Tensor, Draw], Tensor], seats: int) -> None:
+        self._device, self._model, self._draw, self._vocabulary = device, model, draw, model.vocab_size
         self._prompt_rows = SLICE_ROWS if device.is_gpu else min(SLICE_ROWS, CPU_PROMPT_ROWS)
-        self._processors = LogitsProcessors(device, seats, vocabulary)
+        self._processors = LogitsProcessors(device, seats, self._vocabulary)
         self._shapes = np.zeros((3, seats), np.float32)  # temperature, top_p, min_p
         self._top_k = np.zeros(seats, np.int32)
         self._seeds = np.zeros(seats, np.uint64)
@@ -152,8 +146,8 @@ class Sampler:
             self._verify(sampling, draws.seats, torch.cat(chosen), sampling.computed)
         for entry, alternatives, prompt in sampling.prompts:
             for tokens in self._device.upload(prompt)[0].split(self._prompt_rows):
-                logits = self._logits(hidden[rows : rows + len(tokens)]).float()
-                sampling.prompt_scores.append((entry, score(self._device, logits, tokens, alternatives)))
+                logits = self._model.logits(hidden[rows : rows + len(tokens)]).float()
+                sampling.prompt_scores.append((entry, self._score(logits, tokens, alternatives)))
                 rows += len(tokens)
 
     def _choose(
@@ -165,7 +159,7 @@ class Sampler:
         processed: list[Row],
         reporting: bool,
     ) -> Tensor:
-        raw = logits = self._logits(hidden).float().contiguous()
+        raw = logits = self._model.logits(hidden).float().contiguous()
         alternatives = self._alternatives[sampling.seats[part]] if reporting else np.zeros(0, np.int32)
         counts = set(alternatives.tolist()) - {-1}
         if processed:
@@ -184,9 +178,13 @@ class Sampler:
         for count in counts:
             asking = np.flatnonzero(alternatives == count)
             (index,) = self._device.upload(asking)
-            scores = score(self._device, raw.index_select(0, index), tokens.index_select(0, index), count)
+            scores = self._score(raw.index_select(0, index), tokens.index_select(0, index), count)
             sampling.scores.append(((asking + part.start).tolist(), scores))
         return tokens
+
+    def _score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> Scores:
+        scores = self._model.kernels.logprobs(logits, tokens, min(alternatives, self._vocabulary))
+        return Scores(*map(self._device.download, scores))
 
     def _processed_rows(self, sampling: Sampling) -> dict[int, list[Row]]:
         """By the first row of their slice."""

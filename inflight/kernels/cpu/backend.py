@@ -15,6 +15,7 @@ from inflight.errors import InflightError
 from inflight.kernels.batch import Batch
 from inflight.kernels.cpu.attention.attend import plan_tiles
 from inflight.kernels.cpu.attention.cache import MAX_HEAD_DIM, PanelCache, block_shape
+from inflight.kernels.cpu.logprobs import score_rows
 from inflight.kernels.cpu.primitives.jobs import (
     Attending,
     Combining,
@@ -257,6 +258,13 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
             chosen,
         )
         return torch.from_numpy(chosen)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        rows, found = len(logits), max(count, 1)
+        sums, top, ids = logits.new_empty(rows), logits.new_empty(rows, found), np.empty((rows, found), np.int32)
+        self._team.run(score_rows, logits.contiguous().numpy(), sums.numpy(), top.numpy(), ids)
+        values = logits.gather(1, tokens.long().unsqueeze(1)).squeeze(1)
+        return values - top[:, 0] - sums, top[:, :count] - top[:, :1] - sums[:, None], torch.from_numpy(ids[:, :count])
 
     def _project(
         self, x: Tensor, delta: Tensor | None, norm: Norm | None, matrix: PackedMatrix, addend: Tensor | None

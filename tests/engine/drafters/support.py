@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from inflight.engine.drafters import passes
 from inflight.engine.loop import Loop
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request
@@ -28,6 +29,7 @@ def draft_at_random(monkeypatch):
         return {entry: count for entry, count in counts.items() if count > 0}
 
     monkeypatch.setattr(DraftPlanner, "choose", choose)
+    monkeypatch.setattr(passes, "LEAST_CONFIDENCE", 0)
 
 
 def waves(prefix, count=4, outputs=14):
@@ -58,10 +60,10 @@ def serve(runner, settings, load):
 
 def note_guesses(runner):
     """A list that fills as the runner drafts."""
-    speculation, guesses, passes, proposals = runner._speculation, [], [], []
+    speculation, guesses, rounds, proposals = runner._speculation, [], [], []
     drafter, sample = speculation.drafter, runner.sample
     choose, propose = drafter._choose, drafter.propose
-    drafter._choose = lambda hidden: (passes.append(drafter._model.logits(hidden).clone()), choose(hidden))[1]
+    drafter._choose = lambda hidden: (rounds.append(drafter._logits(hidden).clone()), choose(hidden))[1]
     drafter.propose = lambda *arguments: (proposals.append(propose(*arguments)), proposals[-1])[1]
 
     def noting(step, masks):
@@ -70,11 +72,11 @@ def note_guesses(runner):
             counts = proposal.counts
             order = sorted(counts, key=lambda entry: -counts[entry])
             for (entry, count), drafts in zip(counts.items(), proposal.tokens.split([*counts.values()]), strict=True):
-                logits = torch.stack([each[order.index(entry)] for each in passes[:count]])
+                logits = torch.stack([each[order.index(entry)] for each in rounds[:count]])
                 guesses.append(
                     Guess(step.ids[entry], [*speculation._texts[step.seats[entry]]], drafts.tolist(), logits)
                 )
-        passes.clear()
+        rounds.clear()
         sample(step, masks)
 
     runner.sample = noting

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from inflight import LLM, InflightError
-from inflight.engine.drafters import small_model
+from inflight.engine.drafters import passes, small_model
 from inflight.engine.drafters.loading import read_drafter
 from inflight.engine.forward import graphs
 from inflight.engine.runners.model import ModelRunner
@@ -72,6 +72,20 @@ def test_drafts_are_the_small_models_through_prefix_hits_pauses_and_gaps(models,
         *([replace(each, id=each.id * 2) for each in wave] for wave in waves(PREFIX[::-1])),
     ]
     assert assert_like_transformers(runner, settings, models, load).pauses
+
+
+def test_on_a_cpu_it_stops_once_it_doubts_its_own_drafts(models, monkeypatch):
+    monkeypatch.setattr(DraftPlanner, "choose", lambda *_: {0: 4})
+    monkeypatch.setattr(passes, "LEAST_CONFIDENCE", 0.005)
+    settings = replace(PLAIN, speculate=models[1])
+    runner = ModelRunner(model_of(models[0], "cpu"), settings)
+    guesses = note_guesses(runner)
+    serve(runner, settings, waves(PREFIX, count=1, outputs=30))
+    early = [guess for guess in guesses if len(guess.text) < len(PREFIX) + 24]  # far from max_tokens
+    assert len({len(guess.drafts) for guess in early}) > 1
+    for guess in early:
+        *before, last = (guess.logits.softmax(1).amax(1).cumprod(0) >= 0.005).tolist()
+        assert all(before) and (not last or len(guess.drafts) == 4)
 
 
 def test_it_computes_only_for_sequences_that_draft_and_a_shared_prefix_once(models, monkeypatch):

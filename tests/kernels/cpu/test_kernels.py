@@ -178,3 +178,16 @@ def test_torch_is_held_to_one_thread_only_while_the_kernels_are_active():
     with make_kernels().active():
         assert torch.get_num_threads() == 1
     assert torch.get_num_threads() == before
+
+
+@pytest.mark.parametrize(("vocabulary", "count"), [(5, 5), (301, 0), (301, 20), (150_000, 3)])
+def test_logprobs_are_those_of_a_softmax_in_float64(vocabulary, count):
+    torch.manual_seed(0)
+    logits = torch.randn(5, vocabulary) * torch.tensor([[0.1], [3], [30], [3], [3]]) - 100
+    logits[3], logits[4] = logits[3].sort().values, torch.nan  # ascending, each logit enters the list
+    tokens, exact = torch.randint(vocabulary, (5,)), logits.double().log_softmax(1).float()
+    values, top, ids = make_kernels().logprobs(logits, tokens, count)
+    torch.testing.assert_close(values, exact[range(5), tokens], equal_nan=True)
+    torch.testing.assert_close(top[:4], exact[:4].topk(count).values)
+    torch.testing.assert_close(top[:4], exact.gather(1, ids.long())[:4])
+    assert all(len({*row}) == count and all(0 <= id < vocabulary for id in row) for row in ids.tolist())
