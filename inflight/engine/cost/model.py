@@ -75,10 +75,21 @@ class GpuSpec(NamedTuple):
     bytes_per_s: float
     flops: float  # dense, 16-bit
     memory: float
+    link_bytes_per_s: float = 0.0  # to the other GPUs, in one direction
 
 
-GPUS = {"h100": GpuSpec(3.35e12, 989e12, 80 * 2**30)}  # from the data sheet
-# Fitted by benchmarks/h100_profile.py to what release 0.1.0 measured in bfloat16, with the limits that it had there.
+class Deployment(NamedTuple):
+    weight_bytes: int = 2  # of a number in the layers' matrices; 1 is FP8, whose products are twice as fast
+    cache_bytes: int = 2
+    ranks: int = 1
+
+
+PLAIN = Deployment()
+GPUS = {"h100": GpuSpec(3.35e12, 989e12, 80 * 2**30, 450e9)}  # from the data sheet
+# Assumed, since no sum over ranks has been timed: each takes this long, and its bytes move at this share of the link.
+SUM_SECONDS, LINK_EFFICIENCY = 10e-6, 0.8
+CACHE_TERMS = ("generation_read", "shared_read", "context_pair")
+# Fitted by benchmarks/h100_profile.py to what release 0.1.0 measured, with the limits that it had there.
 MEASURED = Profile(
     name="llama-3.1-8b-h100",
     source="fitted",
@@ -93,53 +104,83 @@ MEASURED = Profile(
         context_pair=1.68e-09,
     ),
     limits=replace(AMPLE, max_batch_size=1024, max_seq_len=131072, kv_cache_tokens=475808),
+    token_bytes=128 << 10,
 )
-BUILT_IN = ("llama-3.2-1b-h100", MEASURED.name)
+MEASURED_FP8 = Profile(
+    name="llama-3.1-8b-fp8-h100",
+    source="fitted",
+    costs=Costs(
+        step=0.00181,
+        weights=0.00324,
+        token=1.27e-05,
+        generating=5.53e-06,
+        generation_read=2.62e-08,
+        shared_read=3.92e-09,
+        context=5.53e-06,
+        context_pair=2.24e-09,
+    ),
+    limits=replace(MEASURED.limits, kv_cache_tokens=1052000),
+    token_bytes=64 << 10,
+)
+BUILT_IN = ("llama-3.2-1b-h100", MEASURED.name, MEASURED_FP8.name)
 
 
-def computed_profile(name: str, model: ModelConfig, gpu: GpuSpec, efficiency: float | None = None) -> Profile:
-    """A 16-bit model at the share `efficiency` of the GPU's peak rates. By default, each cost has an H100's share."""
+def computed_profile(
+    name: str, model: ModelConfig, gpu: GpuSpec, efficiency: float | None = None, deployment: Deployment = PLAIN
+) -> Profile:
+    """A model at the share `efficiency` of the GPU's peak rates. By default, each cost has an H100's share."""
     if model.fallback:
         raise InflightError("A model that runs through transformers has no computed profile: fit one with --calibrate.")
-    layout = model.cache_layout
-    cache_tokens = int((0.9 * gpu.memory - 2 * model.parameters) / (2 * layout.token_elements))
+    token_bytes, ranks = deployment.cache_bytes * model.cache_layout.token_elements, deployment.ranks
+    if ranks > 1:  # the first has the largest share, and sets the pace
+        model = replace(model.shard(0, ranks), vocab_size=-(-model.vocab_size // ranks))
+    layout, tables = model.cache_layout, (1 if model.tied else 2) * model.width * model.vocab_size
+    free = 0.9 * gpu.memory - 2 * tables - deployment.weight_bytes * (model.parameters - tables)
+    cache_tokens = int(free / (deployment.cache_bytes * layout.token_elements))
     if cache_tokens < AMPLE.block_size:
-        raise InflightError(f"The weights of {name} leave no memory for a KV cache: choose a larger GPU.")
-    least, known = _least_costs(model, gpu), _shape("llama-3.1-8b")
+        raise InflightError(f"The weights of {name} leave no memory for a KV cache: choose a larger GPU, or --tp-size.")
+    least, known = _least_costs(model, gpu, deployment), _shape("llama-3.1-8b")
     if efficiency:
         costs = Costs(**{term: cost / efficiency for term, cost in least.items()})
     else:
-        theirs, measured = _least_costs(known, GPUS["h100"]), asdict(MEASURED.costs)
+        theirs, by_bytes = _least_costs(known, GPUS["h100"], deployment), {2: MEASURED.costs, 1: MEASURED_FP8.costs}
+        measured = asdict(by_bytes[deployment.weight_bytes])
+        measured |= {term: getattr(by_bytes[deployment.cache_bytes], term) for term in CACHE_TERMS}
         slower = {term: cost / theirs[term] for term, cost in least.items()}
         slower |= {"step": len(model.layers) / len(known.layers), "shared_read": slower["context_pair"]}
         costs = Costs(**{term: measured[term] * factor for term, factor in slower.items()})
+    if ranks > 1:  # a layer sums over the ranks twice, and in a ring each sends 2 (ranks - 1) / ranks of a 16-bit row
+        sums, sent = 2 * len(model.layers), 2 * (ranks - 1) / ranks * 2 * model.width
+        sending = sums * sent / (LINK_EFFICIENCY * gpu.link_bytes_per_s)
+        costs = replace(costs, step=costs.step + sums * SUM_SECONDS, token=costs.token + sending)
     limits = replace(AMPLE, max_seq_len=model.max_positions, kv_cache_tokens=cache_tokens, windows=layout.windows)
-    return Profile(name=name, source="computed", costs=costs, limits=limits)
+    return Profile(name=name, source="computed", costs=costs, limits=limits, token_bytes=token_bytes)
 
 
 def _shape(name: str) -> ModelConfig:
     return load_config(ModelSettings(model=name, random_weights=True))
 
 
-def _least_costs(model: ModelConfig, gpu: GpuSpec) -> dict[str, float]:
+def _least_costs(model: ModelConfig, gpu: GpuSpec, deployment: Deployment) -> dict[str, float]:
     """At the GPU's peak rates."""
     head = model.width * model.vocab_size
     layers = model.parameters - (1 if model.tied else 2) * head
     mixers = [layer.mixer for layer in model.layers]
     kv_bytes = sum(4 * kept.shape.kv_heads * kept.shape.head_dim for mixer in mixers for kept in mixer.keeps)
     return {
-        "weights": 2 * (layers + head) / gpu.bytes_per_s,
-        "token": 2 * layers / gpu.flops,
+        "weights": (deployment.weight_bytes * layers + 2 * head) / gpu.bytes_per_s,
+        "token": deployment.weight_bytes * layers / gpu.flops,
         "generating": 2 * head / gpu.flops,
-        "generation_read": kv_bytes / gpu.bytes_per_s,
+        "generation_read": kv_bytes * deployment.cache_bytes / 2 / gpu.bytes_per_s,
         "context": 2 * head / gpu.flops,
         "context_pair": sum(mixer.pair_flops for mixer in mixers) / gpu.flops,
     }
 
 
 def load_profile(name: str) -> Profile:
-    if name.lower() == MEASURED.name:
-        return MEASURED
+    for measured in MEASURED, MEASURED_FP8:
+        if name.lower() == measured.name:
+            return measured
     if name.lower() in BUILT_IN:
         model, _, gpu = name.lower().rpartition("-")
         return computed_profile(name.lower(), _shape(model), GPUS[gpu])
@@ -150,9 +191,9 @@ def load_profile(name: str) -> Profile:
         profile = Profile(**saved | {"costs": Costs(**saved["costs"]), "limits": Limits.of(saved["limits"])})
         if profile.source not in SOURCES:
             raise ValueError(f"its source must be one of {', '.join(SOURCES)}")
-        costs = asdict(profile.costs) | {"shared_read": profile.costs.shared_read or 0}
+        costs = asdict(profile.costs) | {"shared_read": profile.costs.shared_read or 0, "bytes": profile.token_bytes}
         if not all(0 <= cost < float("inf") for cost in costs.values()):
-            raise ValueError("a cost must be 0 or more")
+            raise ValueError("a cost or a size must be 0 or more")
         if unknown := saved["limits"].keys() - vars(profile.limits):
             raise ValueError(f"there is no limit {min(unknown)}")
     except FileNotFoundError:

@@ -14,7 +14,7 @@ from inflight.cli.main import app
 from inflight.engine.build import LoopSettings, build_loop
 from inflight.engine.cost import fit
 from inflight.engine.cost.fit import fit_costs
-from inflight.engine.cost.model import MEASURED, Costs, Profile, load_profile
+from inflight.engine.cost.model import MEASURED, MEASURED_FP8, Costs, Profile, load_profile
 from inflight.engine.cost.runner import CostRunner, VirtualClock
 from inflight.engine.loop import Grammars, Loop
 from inflight.scheduler.request import Request
@@ -57,10 +57,41 @@ def test_the_default_profile_predicts_the_h100s_throughput(tmp_path, inputs, out
     )
 
 
-def test_the_default_profile_predicts_the_h100s_steps():
-    for (count, length, new), (ms, _) in STEPS.items():
+def test_fp8_halves_the_layers_and_the_cache_and_has_the_efficiency_that_the_h100_had(tmp_path):
+    flags = (
+        "--model",
+        "llama-3.1-8b",
+        "--random-weights",
+        "--quantization",
+        "fp8",
+        "--kv-cache-dtype",
+        "fp8",
+        "--card",
+    )
+    ideal = made_by(tmp_path, *flags, "3.0,798,80", "--efficiency", 1)
+    assert ideal.costs.weights == pytest.approx((6.98e9 + 2 * 0.525e9) / 3e12, rel=0.01)
+    assert (ideal.token_bytes, ideal.costs.token) == (64 * 1024, pytest.approx(2 * 6.98e9 / 1596e12, rel=0.01))
+    assert ideal.limits.kv_cache_tokens == pytest.approx(MEASURED_FP8.limits.kv_cache_tokens, rel=0.02)
+    assert asdict(made_by(tmp_path, *flags, "h100").costs) == pytest.approx(asdict(MEASURED_FP8.costs))
+
+
+def test_ranks_share_the_weights_and_the_cache_and_pay_for_their_sums(tmp_path):
+    flags = ("--model", "llama-3.1-70b", "--random-weights", "--efficiency", 1, "--card")
+    four = made_by(tmp_path, *flags, "3.0,798,80,500", "--tp-size", 4)
+    assert four.costs.seconds(Work(generating=1)) == pytest.approx(139e9 / 4 / 3e12 + 160 * 10e-6, rel=0.01)
+    assert four.costs.token == pytest.approx(2 * 68.45e9 / 4 / 798e12 + 160 * 1.5 * 16384 / 400e9, rel=0.01)
+    assert four.token_bytes == 320 * 1024
+    assert four.limits.kv_cache_tokens == pytest.approx((4 * 72 * 2**30 - 141.1e9) / (320 * 1024), rel=0.01)
+    for more, words in (("h100",), "or --tp-size"), (("3.0,798,80", "--tp-size", 4), "a fourth number"):
+        with pytest.raises(InflightError, match=words):
+            made_by(tmp_path, *flags, *more)
+
+
+def test_the_built_in_profiles_predict_the_h100s_steps():
+    for (count, length, new), (ms, fp8_ms) in STEPS.items():
         work = Work(count, count * length) if new == 1 else Work.of(0, 0, [(0, length)] * count)
         assert MEASURED.costs.seconds(work) == pytest.approx(ms / 1e3, rel=0.1)
+        assert not fp8_ms or MEASURED_FP8.costs.seconds(work) == pytest.approx(fp8_ms / 1e3, rel=0.1)
 
 
 def test_a_calibration_on_a_gpu_finds_that_products_wait_for_the_weights(monkeypatch):
@@ -87,7 +118,7 @@ def test_a_calibration_on_a_gpu_finds_that_products_wait_for_the_weights(monkeyp
 def test_a_computed_profile_ignores_no_flag(tmp_path):
     flags = ("--model", "llama-3.1-8b", "--random-weights", "--card", "h100")
     assert made_by(tmp_path, *flags, "--max-num-tokens", 100).limits.max_num_tokens == 100
-    for precision in ("--quantization", "fp8"), ("--kv-cache-dtype", "fp8"), ("--dtype", "float32"):
+    for precision in ("--quantization", "int8"), ("--dtype", "float32"):
         with pytest.raises(InflightError, match="16-bit"):
             made_by(tmp_path, *flags, *precision)
 
