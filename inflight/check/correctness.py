@@ -35,6 +35,7 @@ SMALL_PARTS = {
     **{"num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "sliding_window": 100},
     **{"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "vocab_size_per_layer_input": VOCABULARY},
     **{"max_position_embeddings": 2048, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 256},
+    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},  # more would drown out the attention layer
     "tie_word_embeddings": False,  # or a random Gemma repeats its last token, whatever its layers do
 }
 SIZES: dict[str, Any] = {"max_num_tokens": 128, "max_batch_size": 64, "kv_cache_tokens": 1 << 15}
@@ -101,14 +102,14 @@ def small_engine(subject: Subject, folder: str) -> LLM:
 def against_transformers(subject: Subject) -> Rows:
     """Mixed steps, chunks and a shared prefix, with whatever graphs and overlap the device has."""
     for variant, changes in _variants(subject).items():
-        yield {"variant": variant, **_decoder(subject, "llama", "mean", changes)}
+        yield {"variant": variant, **_decoder(subject, "llama", changes, "mean", 1)}
 
 
 def families(subject: Subject) -> Rows:
-    """The same for each native family, by the median: rounding may send a few tokens to other experts."""
+    """The same for each native family. Rounding may send tokens to other experts, so it is judged more loosely."""
     for name in family_names():
         try:
-            row = _encoder(subject, name) if FAMILIES[name].encoder else _decoder(subject, name, "median", {})
+            row = _encoder(subject, name) if FAMILIES[name].encoder else _decoder(subject, name, {}, "median", 2)
         except InflightError as error:  # such as a kernel that stopped the start
             row = {"faults": str(error)}
         yield {"family": name, **row}
@@ -119,7 +120,7 @@ def family_names() -> list[str]:
     return list({id(family): name for name, family in FAMILIES.items()}.values())
 
 
-def _decoder(subject: Subject, model_type: str, average: str, changes: dict[str, Any]) -> Row:
+def _decoder(subject: Subject, model_type: str, changes: dict[str, Any], average: str, slack: int) -> Row:
     requests, scheduling = _requests(48 if subject.gpu else CPU_REQUESTS), SchedulingSettings(**SIZES)
     with tempfile.TemporaryDirectory() as folder:
         oracle = save_model(folder, model_type)
@@ -128,7 +129,7 @@ def _decoder(subject: Subject, model_type: str, average: str, changes: dict[str,
     error = max(float(getattr(_logprob_errors(oracle, it, answers[it.id]), average)()) for it in requests)
     options = runner.model.kernels.options
     rough = options.quantization or options.kv_cache_dtype == "fp8"
-    faults = "wrong" * (not error <= (QUANTIZED_TOLERANCE if rough else TOLERANCES[options.dtype]))
+    faults = "wrong" * (not error <= slack * (QUANTIZED_TOLERANCE if rough else TOLERANCES[options.dtype]))
     if options.batch_invariant:
         alone = _answers(Loop(scheduling, runner), requests[-1:])
         faults += "" if alone.items() <= answers.items() else " not invariant"

@@ -30,9 +30,9 @@ PARTS = {
     "throughput": 0.25,
     "fp8": 0.25,
     "sustained": 0.15,
-    "families": 0.4,
     "transformers": 0.1,
-    "tiles": 0.25,
+    "tiles": 0.3,
+    "families": 1,  # a first run compiles kernels for each of them
 }
 RunPart = Callable[[str, ModelSettings, Path, Path], Iterator[dict[str, Any]]]
 
