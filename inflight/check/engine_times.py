@@ -72,9 +72,9 @@ class TimedEngine:
         model = self.model
         config, options = model.config, model.kernels.options
         head = config.width * config.vocab_size
-        layers = config.parameters - head * (1 if config.tied else 2)
+        read, layers = config.used_parameters(requests), config.used_parameters()
         narrow = 0.5 if options.quantization else 1
-        weights = options.dtype.itemsize * (layers * narrow + head) / ceilings.bytes_per_s
+        weights = options.dtype.itemsize * (read * narrow + head) / ceilings.bytes_per_s
         products = 2 * requests * (layers * narrow * (inputs + outputs) + head * outputs) / ceilings.flops
         cache = requests * outputs * (inputs + outputs / 2) * model.cache_layout.block_bytes(model.kernels, 16) / 16
         return max(products, weights * outputs) + cache / ceilings.bytes_per_s

@@ -105,8 +105,9 @@ def products_and_sampling(subject: Subject) -> Rows:
 
 
 def _gate_and_up(config: ModelConfig) -> int:
-    """The outputs of a gated MLP that has as many weights as the first layer's feed-forward."""
-    return config.layers[0].feed_forward.parameters // (3 * config.width) * 2
+    """The outputs of a gated MLP that has as many weights as the first layer's feed-forward, or a token's experts."""
+    chosen = (each.choices * each.expert.parameters for each in config.mixtures)
+    return next(chosen, config.layers[0].feed_forward.parameters) // (3 * config.width) * 2
 
 
 def _sampling(subject: Subject, vocabulary: int) -> Rows:

@@ -11,7 +11,8 @@ from inflight.models.checkpoints.values import Unimplemented, Values, read_size,
 from inflight.models.fallback.config import FallbackConfig, read_pretrained, refusing, steady_positions
 from inflight.models.families import FAMILIES, GRANITE_MULTIPLIERS, WRAPPERS, Family
 from inflight.models.layers.cache import CacheLayout
-from inflight.models.layers.experts import EXPERT_KEYS
+from inflight.models.layers.experts import EXPERT_KEYS, ExpertsConfig
+from inflight.models.layers.gemma4 import Gemma4Config
 from inflight.models.layers.interface import LayerConfig
 from inflight.models.layers.rotary import MAX_SEQ_LEN, refuse_hidden_theta
 from inflight.models.settings import ModelSettings
@@ -71,6 +72,17 @@ class ModelConfig:
         """In the matrices; norms and biases are too few to count."""
         tables = self.vocab_size * ((1 if self.tied else 2) * self.width + len(self.layers) * self.layer_input_width)
         return tables + sum(part.parameters for layer in self.layers for part in layer)
+
+    @property
+    def mixtures(self) -> list[ExpertsConfig]:
+        parts = [layer.feed_forward for layer in self.layers]
+        inner = (part.experts if isinstance(part, Gemma4Config) else part for part in parts)
+        return [each for each in inner if isinstance(each, ExpertsConfig)]
+
+    def used_parameters(self, tokens: float = 1) -> float:
+        """Of the layers, in a step of so many tokens, if these are equally likely to choose any expert."""
+        unused = sum(it.count * it.expert.parameters * (1 - it.choices / it.count) ** tokens for it in self.mixtures)
+        return sum(part.parameters for layer in self.layers for part in layer) - unused
 
     @cached_property
     def cache_layout(self) -> CacheLayout:

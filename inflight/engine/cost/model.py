@@ -1,6 +1,7 @@
 """Profiles: how long a step takes on some device, as a formula."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -39,6 +40,8 @@ class Costs:
 
     step: float = 0.0
     weights: float = 0.0  # reading all the weights once, which is the least time that the matrix products take
+    experts: float = 0.0  # reading all the routed experts, which `weights` leaves out
+    chosen_experts: float = 0.0  # reading those that one token chooses
     token: float = 0.0  # in the matrix products
     generating: float = 0.0
     generation_read: float = 0.0
@@ -48,9 +51,11 @@ class Costs:
     request: float = 0.0  # for a request, not a step: the frontend's time to pass one request on to the scheduler
 
     def seconds(self, work: Work) -> float:
+        tokens = work.generating + work.context_tokens
+        experts = self.experts and self.experts * (1 - (1 - self.chosen_experts / self.experts) ** tokens)
         return (
             self.step
-            + max(self.weights, self.token * (work.generating + work.context_tokens))
+            + max(self.weights + experts, self.token * tokens)
             + self.generating * work.generating
             + self.generation_read * work.generation_reads
             + (0 if self.shared_read is None else (self.shared_read - self.generation_read) * work.shared_reads)
@@ -153,6 +158,13 @@ def computed_profile(
         sums, sent = 2 * len(model.layers), 2 * (ranks - 1) / ranks * 2 * model.width
         sending = sums * sent / (LINK_EFFICIENCY * gpu.link_bytes_per_s)
         costs = replace(costs, step=costs.step + sums * SUM_SECONDS, token=costs.token + sending)
+    dense = model.used_parameters(0)
+    each = costs.weights / (dense + 2 / deployment.weight_bytes * model.width * model.vocab_size)  # to read one weight
+    costs = replace(
+        costs,
+        experts=each * (model.used_parameters(math.inf) - dense),
+        chosen_experts=each * (model.used_parameters() - dense),
+    )
     limits = replace(AMPLE, max_seq_len=model.max_positions, kv_cache_tokens=cache_tokens, windows=layout.windows)
     return Profile(name=name, source="computed", costs=costs, limits=limits, token_bytes=token_bytes)
 
@@ -164,12 +176,11 @@ def _shape(name: str) -> ModelConfig:
 def _least_costs(model: ModelConfig, gpu: GpuSpec, deployment: Deployment) -> dict[str, float]:
     """At the GPU's peak rates."""
     head = model.width * model.vocab_size
-    layers = model.parameters - (1 if model.tied else 2) * head
     mixers = [layer.mixer for layer in model.layers]
     kv_bytes = sum(4 * kept.shape.kv_heads * kept.shape.head_dim for mixer in mixers for kept in mixer.keeps)
     return {
-        "weights": (deployment.weight_bytes * layers + 2 * head) / gpu.bytes_per_s,
-        "token": deployment.weight_bytes * layers / gpu.flops,
+        "weights": (deployment.weight_bytes * model.used_parameters(0) + 2 * head) / gpu.bytes_per_s,
+        "token": deployment.weight_bytes * model.used_parameters() / gpu.flops,
         "generating": 2 * head / gpu.flops,
         "generation_read": kv_bytes * deployment.cache_bytes / 2 / gpu.bytes_per_s,
         "context": 2 * head / gpu.flops,
@@ -194,6 +205,8 @@ def load_profile(name: str) -> Profile:
         costs = asdict(profile.costs) | {"shared_read": profile.costs.shared_read or 0, "bytes": profile.token_bytes}
         if not all(0 <= cost < float("inf") for cost in costs.values()):
             raise ValueError("a cost or a size must be 0 or more")
+        if profile.costs.chosen_experts > profile.costs.experts:
+            raise ValueError("chosen_experts cannot cost more than all experts")
         if unknown := saved["limits"].keys() - vars(profile.limits):
             raise ValueError(f"there is no limit {min(unknown)}")
     except FileNotFoundError:

@@ -136,6 +136,17 @@ def test_every_kind_of_profile_carries_the_models_windows(tmp_path):
         assert made_by(tmp_path, *arguments).limits.windows == windows
 
 
+def test_a_step_of_a_mixture_pays_for_the_experts_that_it_touches(tmp_path):
+    """Qwen3-30B-A3B has 30.5 billion weights, of which a token uses 3.3. Both count its embedding of 0.3."""
+    card = ("--card", "1,1000,80", "--efficiency", "1")
+    costs = made_by(tmp_path, "--model", "qwen3-30b-a3b", "--random-weights", *card).costs
+    billions = {tokens: costs.seconds(Work(context_tokens=tokens)) * 1e3 / 2 for tokens in (1, 16, 256, 100_000)}
+    rng = random.Random(0)
+    touched = sum(len({it for _ in range(16) for it in rng.sample(range(128), 8)}) for _ in range(480)) / 10
+    expected = {1: 3.04, 16: 1.23 + touched * 3 * 2048 * 768 / 1e9, 256: 30.2, 100_000: 100 * 2.73}
+    assert billions == pytest.approx(expected, rel=0.01)
+
+
 COSTS = Costs(
     step=0.002,
     weights=0.008,
