@@ -111,3 +111,37 @@ def test_gated_attention_is_that_of_qwen3_5(tmp_path, monkeypatch, backend):
 @pytest.mark.parametrize(("shape", "billions"), [("qwen3-30b-a3b", 30.5), ("gpt-oss-20b", 20.9)])
 def test_built_in_mixtures_have_their_published_sizes(shape, billions):
     assert round(read_config(SHAPES[shape]).parameters / 1e9, 1) == billions
+
+
+SIZES = [
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+]
+GLM = {"n_routed_experts": 160, "num_experts_per_tok": 8, "moe_intermediate_size": 1536, "first_k_dense_replace": 3}
+GLM |= {"head_dim": 128, "attention_bias": True, "use_qk_norm": True, "rope_scaling": None, "rope_theta": 1000000}
+LONGROPE = {"type": "longrope", "short_factor": [1] * 48, "long_factor": [32] * 48}
+PHI = {"partial_rotary_factor": 0.75, "rope_scaling": LONGROPE}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "rest"),
+    [
+        ("glm4_moe", (151552, 5120, 12288, 92, 96, 8), GLM),  # GLM-4.7
+        ("ministral3", (131072, 3072, 9216, 26, 32, 8), {"tie_word_embeddings": True, "sliding_window": None}),  # 3B
+        ("phi3", (200064, 3072, 8192, 32, 24, 8), PHI | {"tie_word_embeddings": True}),  # Phi-4-mini
+    ],
+)
+def test_at_published_sizes_matrices_and_rotation_are_those_of_transformers(model_type, sizes, rest):
+    stored = {"model_type": model_type, **dict(zip(SIZES, sizes, strict=True)), **rest}
+    stored["max_position_embeddings"] = 131072
+    ours, config = read_config(stored), transformers.AutoConfig.for_model(**stored)
+    with torch.device("meta"):
+        oracle = transformers.AutoModelForCausalLM.from_config(config)
+    assert ours.parameters == sum(each.numel() for each in oracle.parameters() if each.dim() > 1)
+    rotary, theirs = ours.layers[-1].mixer.rotary, type(oracle.model.rotary_emb)(config)
+    torch.testing.assert_close(torch.tensor(rotary.frequencies), theirs.inv_freq, rtol=1e-4, atol=0)
+    assert rotary.amplitude == pytest.approx(theirs.attention_scaling)
