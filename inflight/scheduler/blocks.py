@@ -76,15 +76,22 @@ class BlockPool:
         return hits
 
     def cost_of_start(self, sequence: SequenceState, hits: Tables, charge: int, revived: set[int]) -> int:
-        """How many available blocks a start would take or be promised. Adds the idle ones among its hits to `revived`.
+        """How many available blocks a start would take or be promised. Notes in `revived` those that it pays for.
 
-        A hit within a window costs a block even if it is shared: its holder needs another once the window has moved on.
+        A window's first holder counts on getting each block back as it moves on. So one more is set aside for a block
+        that others hold as well, however many they are. `revived` has those as ~block.
         """
         shared = [block for group in self._whole for block in hits[group]]
         idle = (self._idle.keys() & shared) - revived
         revived |= idle
-        windows = sum(min(charge, self._most_held(sequence, group)) for group in self._sliding)
-        return charge * len(self._whole) - len(shared) + len(idle) + windows
+        cost = charge * len(self._whole) - len(shared) + len(idle)
+        for group in self._sliding:
+            held = set(hits[group]) - {NO_BLOCK}
+            own = (self._idle.keys() & held) - revived
+            lent = {~block for block in held - own if self._holders[block] <= 1} - revived
+            revived |= own | lent
+            cost += len(own) + len(lent) + self._window_promise(sequence, group, charge - len(hits[group]), len(own))
+        return cost
 
     def freed_by(self, sequence: SequenceState, let_go: Counter[int]) -> int:
         """The blocks and promises that pausing it would give back. `let_go` counts the holds given up so far."""
@@ -115,9 +122,13 @@ class BlockPool:
         sequence.tables, sequence.filled, sequence.shares = hits, len(hits[0]), self._caches(sequence)
         sequence.room = sequence.filled * self.block_size
         sequence.next_fill = sequence.room + self.block_size if not sequence.request.whole else math.inf
+        sequence.borrowed = [set() for _ in hits]
         for group, table in enumerate(hits):
             for block in table[self._first_needed(group, sequence.filled) :]:
-                self._count_repeat(group, self._holders[block] > 0)
+                self.repeats += self._holders[block] > 0
+                if self._windows[group] and self._holders[block]:
+                    sequence.borrowed[group].add(block)
+                    self.promised += self._holders[block] == 1  # see `cost_of_start`
                 self._holders[block] += 1
                 self._idle.pop(block, None)
         return ()
@@ -128,8 +139,8 @@ class BlockPool:
         promised = sum(max(0, blocks - len(sequence.tables[group])) for group in self._whole)
         for group in self._sliding:
             length = len(sequence.tables[group])
-            held = length - self._first_needed(group, sequence.filled)
-            promised += max(0, min(blocks - length, self._most_held(sequence, group) - held))
+            own = length - self._first_needed(group, sequence.filled) - len(sequence.borrowed[group])
+            promised += self._window_promise(sequence, group, blocks - length, own)
         self.promised += promised - sequence.promised
         sequence.promised = promised
 
@@ -187,6 +198,7 @@ class BlockPool:
                 self._cache(sequence, group, index)
             for group in self._sliding:
                 if (behind := self._first_needed(group, index + 1) - 1) >= 0:
+                    sequence.borrowed[group].discard(sequence.tables[group][behind])
                     self._let_go(group, sequence.tables[group][behind])
                     sequence.tables[group][behind] = NO_BLOCK
             sequence.filled += 1
@@ -199,14 +211,15 @@ class BlockPool:
         self.charge(sequence, 0)
         for index in reversed(range(max(map(len, sequence.tables)))):
             for group, table in enumerate(sequence.tables):
-                if index >= len(table) or (block := table[index]) == NO_BLOCK:
-                    continue
-                if index < sequence.filled and sequence.shares and not self._keys[block]:
-                    # It duplicates a cached block, which is then the parent of the blocks just released.
-                    twin = self._cache(sequence, group, index)
+                block = table[index] if index < len(table) else NO_BLOCK
+                if index < sequence.filled and sequence.shares and (block == NO_BLOCK or not self._keys[block]):
+                    # It lies behind a window, or duplicates a cached block, which is the parent of those just released.
+                    key = self._key(sequence, index)
+                    twin = self._cached[group].get(key) if block == NO_BLOCK else self._cache(sequence, group, index)
                     if twin in self._idle:
                         self._idle.move_to_end(twin)
-                self._let_go(group, block)
+                if block != NO_BLOCK:
+                    self._let_go(group, block)
         sequence.tables, sequence.room = [], 0
 
     def forget(self, holders: Iterable[SequenceState]) -> None:
@@ -223,10 +236,10 @@ class BlockPool:
         window = self._windows[group]
         return max(0, filled - self.blocks_for(window - 1)) if window else 0
 
-    def _most_held(self, sequence: SequenceState, group: int) -> int:
-        """Its window, the blocks at either end, and the chunks of the step in flight and of the next."""
+    def _window_promise(self, sequence: SequenceState, group: int, to_come: int, own: int) -> int:
+        """At most it holds its window, the blocks at either end, and the chunks of the step in flight and the next."""
         chunks = min(2 * self.step_tokens, max(0, sequence.context_end - sequence.computed))
-        return self.blocks_for(self._windows[group] - 1) + 2 + self.blocks_for(chunks)
+        return max(0, min(to_come, self.blocks_for(self._windows[group] - 1) + 2 + self.blocks_for(chunks) - own))
 
     def _resumable(self, sequence: SequenceState, length: int) -> int:
         """The most blocks, up to `length`, after which every group can resume."""
@@ -261,16 +274,12 @@ class BlockPool:
     def _let_go(self, group: int, block: int) -> None:
         self._holders[block] -= 1
         if self._holders[block]:
-            self._count_repeat(group, -1)
+            self.repeats -= 1
+            self.promised -= bool(self._windows[group]) and self._holders[block] == 1
         elif self._keys[block]:
             self._idle[block] = None
         else:
             self._free.append(block)
-
-    def _count_repeat(self, group: int, change: int) -> None:
-        self.repeats += change
-        if self._windows[group]:  # see `cost_of_start`
-            self.promised += change
 
     def _cache(self, sequence: SequenceState, group: int, index: int) -> int:
         """Cache a block unless its content is there already. Returns the cached one."""

@@ -42,6 +42,7 @@ class SequenceState:
     room: int = 0  # tokens that all of them reach
     charge: int = 0  # the length that they are expected to reach
     promised: int = 0  # the blocks that this still takes
+    borrowed: list[set[int]] = field(default_factory=list)  # by group: hits in a window that another held first
     keys: list[bytes] = field(default_factory=list)  # of its full blocks, made on demand
     shares: bool = False  # whether it offers them to the prefix cache
     filled: int = 0  # its full blocks that the pool has seen

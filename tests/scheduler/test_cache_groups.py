@@ -41,7 +41,7 @@ def test_guaranteed_no_evict_never_pauses_though_windows_share_blocks(depth, see
 
 @pytest.mark.parametrize("windows", [(8,), (8, 0)])
 def test_a_prefix_hits_only_where_every_group_can_resume(windows):
-    loop = toy_loop(1, None, windows, chunking="fcfs", prefix_cache=True, kv_cache_tokens=48, max_num_tokens=4)
+    loop = toy_loop(1, None, windows, chunking="fcfs", prefix_cache=True, kv_cache_tokens=48, max_num_tokens=5)
     text = [at % 11 for at in range(44)]
 
     def cached_tokens(id, prompt):
@@ -50,7 +50,26 @@ def test_a_prefix_hits_only_where_every_group_can_resume(windows):
         assert tokens_of(updates, id) == answer(request) and not loop.runner.faults
         return updates[-1].cached_tokens
 
+    loop.add(Request(id="evicts the blocks that fall behind the window", prompt=[7], max_tokens=11))
     assert cached_tokens("first", text[:41]) == 0
-    assert cached_tokens("evicts the oldest window blocks", [7] * 20) == 0
     assert cached_tokens("next turn", text) == 40
     assert cached_tokens("early fork", [*text[:12], 5]) == 0
+
+
+@pytest.mark.parametrize("windows", [(64,), (64, 0)])
+def test_a_shared_prefix_within_a_window_is_not_charged_to_each_request(windows):
+    sizes = {"kv_cache_tokens": 256, "max_batch_size": 16}
+    loop = toy_loop(1, None, windows, chunking="fcfs", prefix_cache=True, **sizes)
+    for at in range(16):
+        loop.add(Request(id=str(at), prompt=[1] * 48 + [at], max_tokens=7))
+    drain(loop)
+    assert max(len(step.ids) for step in loop.runner.steps) == 16 and not loop.runner.faults
+
+
+@pytest.mark.parametrize("windows", [(8,), (8, 0)])
+def test_the_beginning_of_a_long_prompt_stays_cached_longer_than_its_end(windows):
+    loop = toy_loop(1, None, windows, chunking="fcfs", prefix_cache=True, kv_cache_tokens=96, max_num_tokens=8)
+    for id, prompt in enumerate(([1] * 12 + [2] * 52, [3] * 64, [1] * 12 + [4])):
+        loop.add(Request(id=str(id), prompt=prompt, max_tokens=1))
+        updates = drain(loop)
+    assert updates[-1].cached_tokens == 12 and not loop.runner.faults
