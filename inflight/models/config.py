@@ -6,7 +6,7 @@ from typing import Self
 
 from inflight.errors import InflightError
 from inflight.models.checkpoints.files import Checkpoint, open_checkpoint
-from inflight.models.checkpoints.head import Head, read_head
+from inflight.models.checkpoints.head import Head, pools, read_head
 from inflight.models.checkpoints.values import Unimplemented, Values, read_size, require
 from inflight.models.fallback.config import FallbackConfig, read_pretrained, refusing, steady_positions
 from inflight.models.families import FAMILIES, GRANITE_MULTIPLIERS, WRAPPERS, Family
@@ -41,6 +41,7 @@ FP8_METHODS = ("fp8", "fbgemm_fp8", "float-quantized")
 DECODERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 RERANKER = "ForSequenceClassification"
 ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining", RERANKER)
+EMBEDDING_TYPES = [*(name for name, each in FAMILIES.items() if each.encoder), "llama", "mistral", "qwen2", "qwen3"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,7 @@ class ModelConfig:
     fp8: bool  # they are stored in 8 bits, with scales
     fp8_blocks: frozenset[tuple[int, ...]]  # the rows and columns that share a scale, if those are not whole
     fallback: FallbackConfig | None = None  # with one, the layers are transformers', and none is described here
-    # For an encoder:
+    # For an encoder, or a decoder that embeds:
     head: Head | None = None
     first_position: int = 0  # its row in the table of positions
     token_types: int = 0
@@ -129,12 +130,17 @@ def load_config(settings: ModelSettings) -> ModelConfig:
 
 def _choose_config(settings: ModelSettings, stored: Values, checkpoint: Checkpoint | None) -> ModelConfig:
     family = FAMILIES.get(stored["model_type"])
+    generates = not (pools(checkpoint) or (family and family.encoder))
+    if not generates:
+        require("An embedding model's model_type", stored["model_type"], EMBEDDING_TYPES)
     if settings.model_impl == "transformers":
+        if not generates:
+            raise InflightError("Embedding models and rerankers do not run through transformers: drop --model-impl.")
         return _read_fallback(stored, checkpoint, "--model-impl asks for it.")
     try:
         return read_config(stored, checkpoint, getattr(settings, "max_seq_len", None))  # an engine's settings have it
     except Unimplemented as error:
-        if settings.model_impl == "native" or (family and family.encoder):
+        if settings.model_impl == "native" or not generates:
             raise
         return _read_fallback(stored, checkpoint, str(error).partition(". ")[0] + " natively.")
 
@@ -145,9 +151,8 @@ def _read_fallback(stored: Values, checkpoint: Checkpoint | None, reason: str) -
     values = {**stored, **(stored.get("text_config") or {}), "layer_types": None, "per_layer_config": None}
     _refuse_unimplemented(family, values)
     refuse_hidden_theta(values.get("rope_scaling") or {}, values.get("rope_parameters") or {}, values.get("rope_theta"))
-    encoders = [name for name, each in FAMILIES.items() if each.encoder]
-    pretrained = read_pretrained(stored, checkpoint.folder if checkpoint else None, encoders)
-    _require_architecture(family, stored)
+    pretrained = read_pretrained(stored, checkpoint.folder if checkpoint else None, EMBEDDING_TYPES)
+    _require_architecture(stored, DECODERS)
     text = pretrained.get_text_config()
     with refusing(stored["model_type"]):
         return ModelConfig(
@@ -166,6 +171,8 @@ def _read_fallback(stored: Values, checkpoint: Checkpoint | None, reason: str) -
 def read_config(stored: Values, checkpoint: Checkpoint | None = None, max_seq_len: int | None = None) -> ModelConfig:
     """From the content of a config.json."""
     family = _family(stored)
+    embeds = family.encoder or pools(checkpoint)
+    _require_architecture(stored, ENCODERS if family.encoder else (*DECODERS, "Model") if embeds else DECODERS)
     values = {**DEFAULTS, **family.defaults, **stored, **stored.get("text_config", {}), MAX_SEQ_LEN: max_seq_len}
     if stored["model_type"] in WRAPPERS:  # its own word counts too. An output matrix that is stored is used anyway.
         values["tie_word_embeddings"] |= stored.get("tie_word_embeddings", True)
@@ -197,12 +204,12 @@ def read_config(stored: Values, checkpoint: Checkpoint | None = None, max_seq_le
         logit_scale=1 / values.get("logits_scaling", 1),
         layer_input_width=int(values.get("hidden_size_per_layer_input") or 0),
         mtp_layers=int(values.get("num_nextn_predict_layers") or 0),
-        tied=bool(values["tie_word_embeddings"]),
+        tied=bool(values["tie_word_embeddings"]) or (embeds and not family.encoder),  # which needs no output matrix
         logit_softcap=float(values.get("final_logit_softcapping") or 0),
         dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",
         fp8=bool(quantization),
         fp8_blocks=_fp8_blocks(quantization),
-        head=read_head(checkpoint, values, reranks, positions) if family.encoder and checkpoint else None,
+        head=read_head(checkpoint, values, reranks, positions) if embeds and checkpoint else None,
         first_position=first_position,
         token_types=read_size(values, "type_vocab_size") if family.encoder else 0,
     )
@@ -221,14 +228,13 @@ def _family(stored: Values) -> Family:
             f"The architecture {model_type!r} is not implemented. "
             f"Drop --model-impl native, or choose a model of type {', '.join(FAMILIES)}."
         )
-    _require_architecture(FAMILIES[model_type], stored)
     return FAMILIES[model_type]
 
 
-def _require_architecture(family: Family, stored: Values) -> None:
+def _require_architecture(stored: Values, endings: tuple[str, ...]) -> None:
     architecture = _architecture(stored)
-    if architecture and not architecture.endswith(ENCODERS if family.encoder else DECODERS):
-        wanted = "an embedding model or a reranker" if family.encoder else "a causal language model"
+    if architecture and not architecture.endswith(endings):
+        wanted = "an embedding model or a reranker" if "Model" in endings else "a causal language model"
         raise InflightError(f"The architecture {architecture} is not supported. Choose {wanted}.")
 
 

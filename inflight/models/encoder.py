@@ -1,6 +1,6 @@
 """The one encoder: the decoder's layers, with attention that looks both ways and each norm after its sum."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -11,6 +11,7 @@ from inflight.kernels.batch import Batch
 from inflight.kernels.interface import Norm
 from inflight.models.checkpoints.head import Head
 from inflight.models.config import ModelConfig
+from inflight.models.decoder import Decoder
 from inflight.models.layers.attention import SelfAttention
 from inflight.models.layers.cache import KVCache
 from inflight.models.layers.interface import Layer
@@ -54,9 +55,9 @@ class Encoder(Stack):
             loader.weights.discard(left_from_training)
         return encoder
 
-    def forward(self, batch: Batch, token_types: Tensor, cache: KVCache) -> Tensor:
+    def encode(self, batch: Batch, token_types: Tensor, cache: KVCache) -> Tensor:
         """Each sequence's embedding, [sequences, width], or its score, [sequences, 1], in float32."""
-        kernels, pooling, firsts = self.kernels, self.head.pooling, batch.query_starts[:-1]
+        kernels, rows = self.kernels, _pooled_rows(self.head, batch)
         run = ForwardPass(kernels, self.ranks, self.cache_layout.plan(kernels, batch, cache))
         hidden = self.embedding.embed(kernels, batch.token_ids)
         hidden += self.places.flatten(0, 1).index_select(0, batch.positions * self.config.token_types + token_types)
@@ -64,8 +65,8 @@ class Encoder(Stack):
         for layer in self.layers:
             attention, mlp = layer.mixer, layer.feed_forward
             attended = attention.attend(run, run.linear(hidden, attention.qkv))
-            if pooling == "cls" and layer is self.layers[-1]:
-                attended, hidden = (x.index_select(0, firsts) for x in (attended, hidden))
+            if rows is not None and layer is self.layers[-1]:
+                attended, hidden = (x.index_select(0, rows) for x in (attended, hidden))
             hidden = kernels.norm(run.linear(attended, attention.out, addend=hidden), layer.mixer_norm)
             summed = run.linear(run.linear(hidden, mlp.up), mlp.down, addend=hidden)
             hidden = kernels.norm(summed, layer.feed_forward_norm)
@@ -73,8 +74,32 @@ class Encoder(Stack):
             scores = run.linear(run.linear(hidden, self.scorer[0]).tanh(), self.scorer[1])
             # In float64, since torch's float32 sigmoid rounds a value by its place in the batch.
             return (scores.double().sigmoid() if self.head.normalizes else scores).float()
-        vectors = hidden.float()
-        if pooling != "cls":
-            rows = torch.arange(len(vectors), dtype=torch.int32, device=vectors.device)
-            vectors = functional.embedding_bag(rows, vectors, firsts, mode=pooling)
-        return functional.normalize(vectors) if self.head.normalizes else vectors
+        return _pooled(hidden, self.head, batch)
+
+
+class PooledDecoder(Decoder):
+    """A decoder that was trained to embed, as Qwen3-Embedding."""
+
+    def encode(self, batch: Batch, token_types: Tensor, cache: KVCache) -> Tensor:
+        head = self.config.head
+        assert head
+        rows = _pooled_rows(head, batch)
+        hidden = self.forward(replace(batch, output_rows=_every(batch.positions) if rows is None else rows), cache)
+        return _pooled(self.kernels.norm(hidden, self.final_norm), head, batch)
+
+
+def _pooled_rows(head: Head, batch: Batch) -> Tensor | None:
+    """If one token stands for its sequence, then the last layer need finish no others."""
+    return {"cls": batch.query_starts[:-1], "lasttoken": batch.query_starts[1:] - 1}.get(head.pooling)
+
+
+def _pooled(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
+    """`hidden` has the rows of `_pooled_rows`, or else all."""
+    vectors = hidden.float()
+    if head.pooling in ("mean", "max"):
+        vectors = functional.embedding_bag(_every(vectors), vectors, batch.query_starts[:-1], mode=head.pooling)
+    return functional.normalize(vectors) if head.normalizes else vectors
+
+
+def _every(rows: Tensor) -> Tensor:
+    return torch.arange(len(rows), dtype=torch.int32, device=rows.device)

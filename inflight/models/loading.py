@@ -11,7 +11,7 @@ from inflight.kernels.ranks import RankGroup
 from inflight.models.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from inflight.models.config import ModelConfig, load_config
 from inflight.models.decoder import Decoder
-from inflight.models.encoder import Encoder
+from inflight.models.encoder import Encoder, PooledDecoder
 from inflight.models.interface import Model
 from inflight.models.layers.loader import Loader
 from inflight.models.settings import ModelSettings
@@ -57,16 +57,16 @@ def loader_beside(model: Decoder, config: ModelConfig) -> Iterator[tuple[ModelCo
         yield config, replace(loader, ranks=model.ranks)
 
 
-def load_encoder(settings: ModelSettings, config: ModelConfig) -> Encoder:
+def load_encoder(settings: ModelSettings, config: ModelConfig) -> Encoder | PooledDecoder:
     kernels = kernels_for(settings, config)
     config, weights = _open_weights(settings, config, kernels)
     with _loader(config, kernels, weights) as loader:
-        return Encoder.load(config, loader)
+        return (Encoder if config.family.encoder else PooledDecoder).load(config, loader)
 
 
 def kernels_for(settings: ModelSettings, config: ModelConfig) -> AnyKernels:
     # In an encoder a norm follows every sum, so float16 has range enough, and an embedding needs its finer steps.
-    stored_dtype = "float16" if config.head else "fp8" if config.fp8 else config.dtype
+    stored_dtype = "float16" if config.family.encoder else "fp8" if config.fp8 else config.dtype
     return choose_kernels(
         device=settings.device,
         backend=settings.backend,

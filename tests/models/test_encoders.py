@@ -23,6 +23,7 @@ PAIRS = {"bert": "<s> $A </s> $B:1 </s>:1", "xlm-roberta": "<s> $A </s> </s> $B 
 SCORER = "AutoModelForSequenceClassification"
 TEXTS = [" ".join(f"w{(7 * word + length) % 290}" for word in range(length)) for length in (1, 14, 15, 35)]
 POOLED = {"cls": lambda rows: rows[0], "mean": lambda rows: rows.mean(0), "max": lambda rows: rows.amax(0)}
+POOLED["lasttoken"] = lambda rows: rows[-1]
 
 
 def save_encoder(folder, family="bert", auto_class="AutoModel", files=(), **config):
@@ -30,11 +31,14 @@ def save_encoder(folder, family="bert", auto_class="AutoModel", files=(), **conf
     words = ["<s>", "<pad>", "</s>", "<unk>", *(f"w{number}" for number in range(296))]
     backend = Tokenizer(models.WordLevel(dict(zip(words, count())), "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    backend.post_processor = processors.TemplateProcessing("<s> $A </s>", PAIRS[family], [("<s>", 0), ("</s>", 2)])
+    single = "<s> $A </s>" if family in PAIRS else "$A </s>"
+    backend.post_processor = processors.TemplateProcessing(single, PAIRS.get(family), [("<s>", 0), ("</s>", 2)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
     tokenizer.save_pretrained(folder)
     config = {"pad_token_id": 1, "type_vocab_size": 2 if family == "bert" else 1, "num_labels": 1, **config}
-    model = save_tiny_model(folder, family, auto_class=auto_class, num_key_value_heads=None, **config)
+    model = save_tiny_model(
+        folder, family, auto_class=auto_class, **({"num_key_value_heads": None} if family in PAIRS else {}) | config
+    )
     write(folder, dict(files))
     return torch.no_grad()(lambda *texts: model(**tokenizer(*texts, return_token_type_ids=True, return_tensors="pt")))
 
@@ -73,6 +77,7 @@ def test_embeddings_and_scores_match_transformers(tmp_path, family, backend):
     [
         ("cls", {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}),
         ("max", {"pooling_mode": "max"}),
+        ("lasttoken", {"pooling_mode": "lasttoken"}),
         ("mean", {"pooling_mode": ["mean"]}),
     ],
 )
@@ -82,6 +87,28 @@ def test_pooling_and_case_follow_the_checkpoint(tmp_path, pooling, spelling):
     expected = torch.stack([POOLED[pooling](oracle(text).last_hidden_state[0]) for text in TEXTS])
     ours = embedded(LLM(tmp_path, dtype="float32"), [text.upper() for text in TEXTS])
     torch.testing.assert_close(ours, torch.nn.functional.normalize(expected), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "pooling", "backend", "config"),
+    [
+        ("qwen3", "lasttoken", "cpu", {"head_dim": 32}),
+        ("qwen3", "lasttoken", "triton", {"head_dim": 32, "num_hidden_layers": 1}),
+        ("mistral", "lasttoken", "reference", {"sliding_window": 9}),
+        ("qwen2", "mean", "cpu", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    ],
+)
+def test_a_decoder_with_a_pooling_module_embeds(tmp_path, family, pooling, backend, config):
+    flag = {"pooling_mode_lasttoken" if pooling == "lasttoken" else "pooling_mode_mean_tokens": True}
+    oracle = save_encoder(tmp_path, family, files=modules("Pooling", "Normalize", **flag), **config)
+    if family == "qwen3":  # as Qwen3-Embedding's, though it has no output matrix
+        stored = json.loads((tmp_path / "config.json").read_text())
+        write(tmp_path, {"config.json": stored | {"architectures": ["Qwen3ForCausalLM"]}})
+    expected = torch.stack([POOLED[pooling](oracle(text).last_hidden_state[0]) for text in TEXTS])
+    llm = LLM(tmp_path, backend=backend, dtype="float32", max_seq_len=40)
+    ours = embedded(llm)
+    torch.testing.assert_close(ours, torch.nn.functional.normalize(expected), atol=1e-5, rtol=0)
+    assert backend != "cpu" or torch.equal(embedded(llm, TEXTS[2])[0], ours[2])
 
 
 @pytest.mark.parametrize("family", PAIRS)
@@ -112,9 +139,12 @@ def test_the_first_berts_names_for_norms_are_read(tmp_path):
         ({"auto_class": SCORER, "num_labels": 3}, "num_labels 3"),
         ({"auto_class": SCORER, "sentence_transformers": {"activation_fn": "torch.nn.Tanh"}}, "activation_fn 'Tanh'"),
         ({"files": modules("Pooling", "Dense", pooling_mode="cls")}, "module 'Dense' in modules.json"),
-        ({"files": modules("Pooling", pooling_mode_lasttoken=True)}, "pooling_mode 'lasttoken'"),
+        ({"files": modules("Pooling", pooling_mode_weightedmean_tokens=True)}, "pooling_mode 'weightedmean_tokens'"),
         ({"files": modules("Pooling", pooling_mode=["cls", "mean"])}, "pooling_mode 'cls and mean'"),
         ({"files": modules()}, "modules.json"),
+        ({"family": "qwen3", "files": modules("Pooling", "Dense", pooling_mode="cls")}, "module 'Dense'"),
+        ({"family": "qwen2", "is_causal": False, "files": modules("Pooling", pooling_mode="mean")}, "is_causal False"),
+        ({"family": "mpnet", "files": modules("Pooling", pooling_mode="mean")}, "model_type 'mpnet'"),
         ({"files": {"config_sentence_transformers.json": {"default_prompt_name": "query"}}}, "default_prompt_name"),
     ],
 )

@@ -88,7 +88,7 @@ class EncoderFrontend:
         self._frontend.require("embed")
         if dimensions is not None:
             check_number("dimensions", dimensions, Integral, 1, self._frontend.config.width)
-        opening, _, closing, _ = self._frame
+        opening, closing = self._frame
         room = self._room(opening + closing)
         for index, given in enumerate(listed(inputs)):
             if is_empty(given):
@@ -107,7 +107,7 @@ class EncoderFrontend:
             raise RequestError("The query must be a text, and documents a list of texts.", "documents")
         if not query:
             raise RequestError("The query is empty.", "query")
-        opening, between, closing, typed = self._frame
+        opening, between, closing, typed = self._pair_frame
         room, asked = self._room(opening + between + closing), list(islice(self._tokens(query), 2 * self._window))
         for index, document in enumerate(documents):
             rest = self._tokens(document)
@@ -128,7 +128,14 @@ class EncoderFrontend:
         return self._frontend.config.head
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int], list[int], bool]:
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens before and after one text."""
+        single = self._frontend.tokenizer.pretrained.backend_tokenizer.encode("a")
+        own = [at for at, text in enumerate(single.sequence_ids) if text == 0]
+        return single.ids[: own[0]], single.ids[own[-1] + 1 :]
+
+    @cached_property
+    def _pair_frame(self) -> tuple[list[int], list[int], list[int], bool]:
         """The special tokens before, between and after two texts, and whether the second has a type of its own."""
         pair = self._frontend.tokenizer.pretrained.backend_tokenizer.encode("a", "a")
         first, second = ([at for at, text in enumerate(pair.sequence_ids) if text == which] for which in (0, 1))
@@ -147,7 +154,7 @@ class EncoderFrontend:
 
     def _unframed(self, given: Sequence[int], index: int) -> list[int]:
         """The special tokens tell this model's ids from another tokenizer's, which would give a meaningless vector."""
-        opening, _, closing, _ = self._frame
+        opening, closing = self._frame
         tokens = self._frontend.checked_tokens(given, "input")
         inner = tokens[len(opening) : len(tokens) - len(closing)]
         if tokens != opening + inner + closing:

@@ -12,13 +12,14 @@ from inflight.engine.forward.inputs import BatchInputs, Entries, Held
 from inflight.engine.runners.selftest import verify_kernels
 from inflight.engine.sampling.masks import Masks
 from inflight.kernels.batch import Batch
-from inflight.models.encoder import Encoder
+from inflight.models.encoder import Encoder, PooledDecoder
 from inflight.models.layers.cache import CacheSize
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import Limits, SchedulingSettings
 from inflight.scheduler.step import Start, Step, StepResult
 
 CPU_TOKENS, GPU_TOKENS, SEATS = 1024, 16384, 256
+CPU_WINDOW = 8192  # the most by default: a step must hold a whole window, and a longer one would take minutes
 
 
 class EncoderInputs(NamedTuple, Generic[Held]):
@@ -30,7 +31,9 @@ class EncoderInputs(NamedTuple, Generic[Held]):
 class EncoderRunner:
     """Implements `Runner`. The attention kernels read keys and values from blocks, which here are only scratch."""
 
-    def __init__(self, model: Encoder, scheduling: SchedulingSettings, device: Device | None = None) -> None:
+    def __init__(
+        self, model: Encoder | PooledDecoder, scheduling: SchedulingSettings, device: Device | None = None
+    ) -> None:
         self.model = model
         self.device = device or open_device(model.kernels)
         self.depth, self.description = self.device.depth, str(model.kernels.options)
@@ -48,8 +51,9 @@ class EncoderRunner:
             self._warm_up()
 
     def _size(self, scheduling: SchedulingSettings) -> Limits:
-        positions = self.model.config.max_positions
-        window = scheduling.max_seq_len or self.model.head.window
+        positions, head = self.model.config.max_positions, self.model.config.head
+        assert head
+        window = scheduling.max_seq_len or (head.window if self.device.is_gpu else min(head.window, CPU_WINDOW))
         usual = GPU_TOKENS if self.device.is_gpu else CPU_TOKENS
         # A preferred batch of the longest inputs must fit a step, or it would wait out the delay for nothing.
         largest = max(scheduling.preferred_batch_size, default=1)
@@ -64,7 +68,7 @@ class EncoderRunner:
         return replace(limits, max_seq_len=min(window, limits.max_num_tokens))
 
     def _warm_up(self) -> None:
-        for length in (1, self.limits.max_seq_len):
+        for length in 1, self.limits.max_seq_len if self.device.is_gpu else min(self.limits.max_seq_len, CPU_TOKENS):
             start = Start(0, Request(id="", prompt=[0] * length, max_tokens=0), ())
             step = Step(
                 number=-1, ids=[""], seats=[0], positions=[0], counts=[length], generating=0, sampled=(), starts=[start]
@@ -83,10 +87,11 @@ class EncoderRunner:
         tables = first_blocks[:, None] + np.arange(-(-self.limits.max_seq_len // block_size), dtype=np.int32)
         positions = np.arange(starts[-1], dtype=np.int32) - starts[:-1].repeat(counts)
         pair_starts = np.array([each.pair_start or len(each.prompt) for each in requests])
+        groups = len(self._cache)  # all use the same blocks, since a layer reads only what it has just written
         batch = BatchInputs(
             token_ids=np.concatenate([each.prompt for each in requests]).astype(np.int32),
             positions=positions,
-            slots=[(first_blocks * block_size).repeat(counts) + positions],
+            slots=[(first_blocks * block_size).repeat(counts) + positions] * groups,
             query_starts=starts,
             lengths=counts,
             seats=np.arange(len(counts), dtype=np.int32),
@@ -97,8 +102,8 @@ class EncoderRunner:
             inputs: EncoderInputs[Tensor] = self.device.upload_record(
                 EncoderInputs(batch, np.minimum(tables, int(blocks.sum()) - 1), token_types)
             )
-            whole = Batch(**inputs.batch._asdict(), block_tables=[inputs.block_tables])
-            vectors = self.model.forward(whole, inputs.token_types, self._cache)
+            whole = Batch(**inputs.batch._asdict(), block_tables=[inputs.block_tables] * groups)
+            vectors = self.model.encode(whole, inputs.token_types, self._cache)
             self._launched = self.device.download(vectors), self.device.mark()
 
     def sample(self, step: Step, masks: Masks) -> None:

@@ -6,23 +6,32 @@ from inflight.errors import InflightError
 from inflight.models.checkpoints.files import Checkpoint
 from inflight.models.checkpoints.values import Values, require
 
-OLD_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+OLD_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "lasttoken"}
 OWN_CONFIG = "config_sentence_transformers.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    pooling: str  # cls, mean or max
+    pooling: str  # cls, mean, max or lasttoken
     window: int  # the longest input that the model was trained for
     reranks: bool  # its result is one score for a pair of texts, and not an embedding
     normalizes: bool  # an embedding to length 1, or a score to between 0 and 1
     lower_case: bool
 
 
+def pools(checkpoint: Checkpoint | None) -> bool:
+    """Whether it says that it is an embedding model. A decoder's config.json does not."""
+    return checkpoint is not None and "Pooling" in _modules(checkpoint)
+
+
+def _modules(checkpoint: Checkpoint) -> dict[str, str]:
+    return {each["type"].rpartition(".")[2]: each["path"] for each in checkpoint.read_json("modules.json", list)}
+
+
 def read_head(checkpoint: Checkpoint, values: Values, reranks: bool, positions: int) -> Head:
     """Without those files, the defaults are sentence-transformers' own."""
     own, text = checkpoint.read_json(OWN_CONFIG), checkpoint.read_json("sentence_bert_config.json")
-    modules = {each["type"].rpartition(".")[2]: each["path"] for each in checkpoint.read_json("modules.json", list)}
+    modules = _modules(checkpoint)
     for module in modules:
         require("The module", module, ("Transformer", "Pooling", "Normalize"), "modules.json")
     if modules and not reranks and "Pooling" not in modules:

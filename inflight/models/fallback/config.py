@@ -42,8 +42,8 @@ def read_pretrained(stored: Values, folder: Path | None, encoders: list[str]) ->
         )
     if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or stored.get("is_encoder_decoder"):
         raise InflightError(
-            f"The architecture {model_type!r} is not supported. Choose a causal language model, or an encoder of type "
-            f"{', '.join(encoders)}."
+            f"The architecture {model_type!r} is not supported. Choose a causal language model, or an embedding "
+            f"model of type {', '.join(encoders)}."
         )
     with refusing(model_type):
         auto = transformers.AutoConfig
