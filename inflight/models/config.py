@@ -1,5 +1,6 @@
 """config.json, read into the facts that a forward pass needs. What we do not implement is refused by name."""
 
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -142,7 +143,9 @@ def _choose_config(settings: ModelSettings, stored: Values, checkpoint: Checkpoi
     except Unimplemented as error:
         if settings.model_impl == "native" or not generates:
             raise
-        return _read_fallback(stored, checkpoint, str(error).partition(". ")[0] + " natively.")
+        with suppress(InflightError) if family else nullcontext():  # a family's own refusal says more
+            return _read_fallback(stored, checkpoint, str(error).partition(". ")[0] + " natively.")
+        raise
 
 
 def _read_fallback(stored: Values, checkpoint: Checkpoint | None, reason: str) -> ModelConfig:

@@ -32,6 +32,7 @@ def logprobs(outputs):
         "cohere2",  # windows, and scaled logits
         "afmoe",  # experts, behind a router of its own whose sigmoid would round by the batch
         "deepseek_v2",  # values narrower than keys
+        "granite_swa",  # attention sinks
         "opt",  # learned positions
         "falcon",  # multiplies by `weight.T`
         "gpt2",  # multiplies by `addmm`
@@ -94,6 +95,7 @@ def test_what_it_would_get_wrong_is_refused(tmp_path, model_type, words):
         ({"num_hidden_layers": 3}, {}, "lacks the tensor gpt_neox.layers.2"),
         ({"num_hidden_layers": 1}, {}, "unexpected tensor gpt_neox.layers.1"),
         ({"intermediate_size": 64}, {}, "another shape than config.json implies"),
+        ({"model_type": "llama", "layer_types": ["conv"] * 2}, {}, "layer_types 'conv' in config.json"),
         ({"model_type": "t5"}, {}, "'t5' is not supported. Choose a causal language model"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "bitsandbytes"),
     ],

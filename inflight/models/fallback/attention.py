@@ -54,11 +54,12 @@ class AttentionSurvey:
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **given: Any) -> Tensor:
         tokens, heads, _, head_dim = query.shape
         scale, softcap = given.pop("scaling", None) or head_dim**-0.5, given.pop("softcap", None) or 0
+        sinks = given.pop("s_aux", None)
         if unknown := {name for name, each in given.items() if each is not None and each is not False} - HARMLESS:
             raise InflightError(f"its attention takes {min(unknown)}, which is not implemented")
         window, index = self._window(mask, query.device), len(self.calls)
         shape = CacheShape(heads=heads, kv_heads=key.shape[1], head_dim=max(head_dim, value.shape[3]))
-        attention = Attention(layer=index, scale=float(scale), window=window, softcap=float(softcap))
+        attention = Attention(layer=index, scale=float(scale), window=window, softcap=float(softcap), sinks=sinks)
         self.calls.append(AttentionCall(module, Kept(index, shape, window), attention))
         return value.new_ones(tokens, 1, heads, value.shape[3])
 
