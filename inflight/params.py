@@ -101,8 +101,9 @@ class SamplingParams:
             object.__setattr__(self, name, tuple(filter(None, texts)))
 
     def over(self, defaults: Mapping[str, Any]) -> Self:
-        """With a model's `defaults` in the fields that were left out."""
+        """With a model's `defaults` in the fields that were left out. Its stop strings count as its EOS."""
         unset = [name for name in defaults if follows_model(getattr(self, name))]
+        unset += ["stop"] if "stop" in defaults and not self.stop and not self.ignore_eos else []
         return replace(self, **{name: defaults[name] for name in unset}) if unset else self
 
 

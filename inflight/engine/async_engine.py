@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Se
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 from inflight.engine.frontend.calls import Call, OpenSequences
@@ -40,15 +41,24 @@ FAILED_STEPS_TOLERATED = 2  # in a row
 class AsyncCall(Call):
     _waiter: asyncio.Future[None] | None = None
 
+    @cached_property
+    def _event_loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()  # which is a system call, and every token waits
+
     async def read(self, whole: bool = False) -> list[Output]:
         """Wait for deltas, or for `whole` answers. Empty once all have finished."""
-        return self.take(await self.peek(whole), whole)
-
-    async def peek(self, whole: bool = False) -> list[Output]:
-        while not (ready := self.ready(whole)) and self.unfinished:
-            self._waiter = asyncio.Future()
+        while not (taken := self.take(whole) if self._unread or self._error else []) and self.unfinished:
+            self._waiter = self._event_loop.create_future()
             await self._waiter
-        return ready
+        return taken
+
+    async def begun(self) -> None:
+        """Wait for the first delta and leave it unread, or raise the error that comes instead."""
+        while not self._unread and self.unfinished:
+            self._waiter = self._event_loop.create_future()
+            await self._waiter
+        if self._error and not self._unread:
+            raise self._error
 
     def _wake_reader(self) -> None:
         if self._waiter and not self._waiter.done():

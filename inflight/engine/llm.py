@@ -144,8 +144,8 @@ class LLM:
         """Run steps until the call has deltas, unless another thread's steps made some. Empty once it has finished."""
         while True:
             with self._lock:
-                if (ready := call.ready()) or not call.unfinished:
-                    return call.take(ready)
+                if (deltas := call.take()) or not call.unfinished:
+                    return deltas
                 self._step()
 
     def _step(self) -> None:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from operator import attrgetter
 from typing import Any
 
 from inflight.errors import EngineError, InflightError, ModelError, RequestError
@@ -268,7 +269,7 @@ class Scheduler:
         totals.step_sequences, totals.step_seconds, totals.failed_steps = len(step.ids), seconds, 0
         totals.step_generation_tokens = sum(step.counts[: step.generating])
         totals.step_context_tokens = sum(step.counts[step.generating :])
-        totals.step_output_tokens = sum([len(each.tokens) for each in updates])
+        totals.step_output_tokens = sum(map(len, map(attrgetter("tokens"), updates)))
         totals.steps += 1
         totals.generation_tokens += totals.step_generation_tokens
         totals.context_tokens += totals.step_context_tokens

@@ -37,10 +37,7 @@ class EngineTarget:
         return frontend.encode(prompts.marked(row), not row.follows) if row.prompt else prompts.synthetic_ids(row)
 
     async def _generate(self, row: WorkloadRow, history: list[int], outcome: Outcome) -> None:
-        # The model's own sampling defaults, as a server would use.
-        params = SamplingParams(
-            **self._engine.frontend.sampling_defaults, max_tokens=outcome.asked_tokens, ignore_eos=True
-        )
+        params = SamplingParams(max_tokens=outcome.asked_tokens, ignore_eos=True)
         options = RequestOptions(
             priority=row.priority,
             tenant=row.tenant,

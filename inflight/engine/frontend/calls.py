@@ -43,20 +43,17 @@ class Call:
         self._token_bytes = answer_bytes(1, choices[0].request.params.logprobs) if choices else 0
         sequences.update({choice.request.id: (choice, self) for choice in choices})
 
-    def ready(self, whole: bool = False) -> list[Output]:
+    def take(self, whole: bool = False) -> list[Output]:
         """The unread deltas, or only `whole` answers: at most one Output a choice. An error is raised after them."""
-        ready = [each for each in self._unread.values() if each.finish_reason or not whole]
-        if self._error and not ready:
+        unread = self._unread
+        if whole:  # which still count towards `max_bytes`, since their reader keeps them all
+            taken = {index: unread.pop(index) for index in [*unread] if unread[index].finish_reason}
+        else:
+            taken, self._unread, self._held_bytes = unread, {}, 0
+        if self._error and not taken:
             raise self._error
-        return ready
-
-    def take(self, ready: list[Output], whole: bool = False) -> list[Output]:
-        """Mark them as read. Whole answers still count towards `max_bytes`, since their reader keeps them all."""
-        for each in ready:
-            del self._unread[each.index]
-            self._begun.add(each.index)
-            self._held_bytes -= 0 if whole else len(each.token_ids) * self._token_bytes
-        return ready
+        self._begun.update(taken)
+        return [*taken.values()]
 
     def deliver(self, choice: Choice, update: Update) -> None:
         if update.error:

@@ -80,9 +80,6 @@ class Frontend:
             raise RequestError(f"{self.settings.model} has no tokenizer, so it takes and gives only token ids.")
         return self._tokenizer
 
-    def default_params(self) -> SamplingParams:
-        return SamplingParams(**self.sampling_defaults)
-
     def require(self, task: str) -> None:
         head = self.config.head
         if task != (own := "generate" if head is None else "rerank" if head.reranks else "embed"):

@@ -47,8 +47,14 @@ class Report:
     stats: Stats
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Tuples pickle several times faster than dataclasses."""
-        return _report_from_rows, (list(map(_update_row, self.updates)), _stats_row(self.stats))
+        """Tuples pickle several times faster than dataclasses, and most updates have only an id and a token."""
+        rows = [
+            _update_row(each)
+            if each.finish_reason or each.logprobs or each.cached_tokens or each.prompt_logprobs or each.vector
+            else (each.id, each.tokens)
+            for each in self.updates
+        ]
+        return _report_from_rows, (rows, _stats_row(self.stats))
 
 
 _update_row, _stats_row = (attrgetter(*(each.name for each in fields(kind))) for kind in (Update, Stats))

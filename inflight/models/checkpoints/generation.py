@@ -13,7 +13,7 @@ OFF_WHEN_EMPTY = (
     *("top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "token_healing", "watermarking_config"),
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "force_words_ids", "sequence_bias"),
     *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
-    *("stop_strings", "min_length", "min_new_tokens", "exponential_decay_length_penalty"),
+    *("min_length", "min_new_tokens", "exponential_decay_length_penalty"),
 )
 
 
@@ -29,6 +29,8 @@ def read_sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
                 f"{key} in the {file} of {checkpoint.name} is not implemented: serve a copy that leaves it out."
             )
     defaults = {name: given[name] for name in SAMPLING_DEFAULTS if name in given}
+    if given.get("stop_strings"):
+        defaults["stop"] = given["stop_strings"]
     if given.get("do_sample") is False:
         defaults["temperature"] = 0.0
     try:

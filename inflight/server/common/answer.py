@@ -54,7 +54,7 @@ class Answer(Response):
                 await Response(await self._whole(), media_type=JsonResponse.media_type)(scope, receive, send)
                 return
             if self._call.choices[0].request.grammar is not None:
-                await self._call.peek()  # so that a grammar that does not compile gets a 400, before any event
+                await self._call.begun()  # so that a grammar that does not compile gets a 400, before any event
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             async for events in self._stream():
                 await send({"type": "http.response.body", "body": events, "more_body": True})

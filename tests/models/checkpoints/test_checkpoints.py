@@ -268,6 +268,7 @@ def test_an_adapter_is_refused_with_or_without_its_base(folder):
         ("generation_config.json", {"top_p": 0.9, "num_beams": 1, "bad_words_ids": None}, {"top_p": 0.9}),
         ("config.json", {"do_sample": True, "top_k": 7, "no_repeat_ngram_size": 0}, {"top_k": 7}),
         ("generation_config.json", {"suppress_tokens": [5]}, "suppress_tokens in the generation_config.json"),
+        ("generation_config.json", {"stop_strings": ["END"]}, {"stop": ["END"]}),
         ("config.json", {"num_beams": 4}, "num_beams in the config.json"),
         ("generation_config.json", {"top_p": "0.9"}, "Mend the generation_config.json .* top_p must be"),
     ],
@@ -281,6 +282,11 @@ def test_a_checkpoints_way_of_sampling_is_followed_or_refused(folder, file, valu
     else:
         with pytest.raises(InflightError, match=defaults):
             Frontend(settings, status=None)
+
+
+def test_a_checkpoints_stop_strings_give_way_to_the_requests():
+    asked = SamplingParams(), SamplingParams(stop="own"), SamplingParams(ignore_eos=True)
+    assert [each.over({"stop": ["END"]}).stop for each in asked] == [("END",), ("own",), ()]
 
 
 def test_a_config_saved_on_windows_is_the_same(folder, tiny_model):
