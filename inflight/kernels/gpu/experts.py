@@ -103,24 +103,25 @@ def stack(matrices: Sequence[GpuMatrix]) -> GpuMatrix:
 
 @triton.jit(do_not_specialize=["tokens"])
 def grouped_kernel(
-    x: tl.tensor,  # [pairs / SHARERS, INPUTS]
+    x: tl.tensor,  # [pairs / SHARERS, inputs]
     x_scales: tl.tensor,  # [pairs / SHARERS], or None
-    weight: tl.tensor,  # [MATRICES, OUTPUTS, INPUTS]
+    weight: tl.tensor,  # [MATRICES, OUTPUTS, inputs]
     weight_scales: tl.tensor,  # [MATRICES, OUTPUTS], or None
     bias: tl.tensor,  # likewise
     out: tl.tensor,  # [pairs, OUTPUTS], or half as wide if GATED
     counts: tl.tensor,  # these two are of GpuRoutes, or None if each token chooses every matrix
     members: tl.tensor,
     tokens: tl.tensor,
+    inputs: tl.tensor,  # not a constant, as in `few_tokens_kernel`
     MATRICES: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
     SHARERS: tl.constexpr,
     GATED: tl.constexpr,
     KIND: tl.constexpr,
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    WHOLE_DEPTHS: tl.constexpr,
     PADDED_MATRICES: tl.constexpr,
 ) -> None:
     """A tile is PAIRS of one matrix's. The grid has as many as any routing needs, and those left over do nothing."""
@@ -150,13 +151,13 @@ def grouped_kernel(
             bias,
             matrix * OUTPUTS,
             OUTPUTS,
-            INPUTS,
+            inputs,
             GATED,
             KIND,
             ROWS,
             DEPTH,
             OUTPUTS % ROWS == 0,
-            INPUTS % DEPTH == 0,
+            WHOLE_DEPTHS,
         )
 
 
@@ -172,6 +173,7 @@ def multiply_groups(
     elif pairs <= FEW_PAIRS[0] * matrices and not options.batch_invariant:
         tile = FEW_PAIRS
     rows, columns, depth_bytes, warps, stages = tile
+    depth = depth_bytes // stack.weight.itemsize
     out = x.values.new_empty((tokens, choices * outputs // (1 + stack.gated)), dtype=options.dtype)
     tiles = min(pairs, matrices + pairs // rows) if routes else matrices * triton.cdiv(tokens, rows)
     gpu.launch(
@@ -180,8 +182,8 @@ def multiply_groups(
         *x,
         *(stack.weight, stack.scales, stack.bias, out),
         *(routes[1:] if routes else (None, None)),
-        *(tokens, matrices, outputs, inputs, 1 if len(x.values) == pairs else choices, stack.gated, stack.activation),
-        *(rows, columns, depth_bytes // stack.weight.itemsize, triton.next_power_of_2(matrices)),
+        *(tokens, inputs, matrices, outputs, 1 if len(x.values) == pairs else choices, stack.gated, stack.activation),
+        *(rows, columns, depth, inputs % depth == 0, triton.next_power_of_2(matrices)),
         num_warps=warps,
         num_stages=stages,
         maxnreg=REGISTERS,
