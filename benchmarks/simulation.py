@@ -55,7 +55,8 @@ def capacity(folder: Path, port: str) -> None:
 
 
 def replicas(folder: Path, port: str) -> None:
-    costs = Costs(step=0.02, token=2e-4, generation_read=1e-6)
+    # A server ignores `request`, and takes what it takes: about 3 ms through Ray, by benchmarks/replicas.py.
+    costs = Costs(step=0.02, token=2e-4, generation_read=1e-6, request=0.003)
     limits = replace(AMPLE, max_batch_size=8, max_num_tokens=512, max_seq_len=4096, kv_cache_tokens=65536)
     Profile(name="toy", source="computed", costs=costs, limits=limits).save(folder / "toy.json")
     for count in 2, 4:

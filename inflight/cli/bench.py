@@ -25,7 +25,7 @@ INTERRUPTED = 130
 TRIAL_REQUESTS = 100
 REPORT_OPTION = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="Write summary.json, requests.csv, record.yaml and report.html here."),
+    typer.Option(metavar="DIR", help="Write summary.json, requests.csv, record.yaml, report.html and its plots here."),
 ]
 JSON_OPTION = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 

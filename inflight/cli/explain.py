@@ -18,7 +18,9 @@ def explain(
     step_log: Annotated[Path, typer.Argument(help="Written by --step-log, of serve, simulate or bench.")],
     request: Annotated[
         list[str] | None,
-        typer.Option(metavar="ID", help="Its id in the log, its answer's id or its X-Request-Id; repeatable."),
+        typer.Option(
+            metavar="ID", help="Its id in the log or in requests.csv, its answer's or its X-Request-Id; repeatable."
+        ),
     ] = None,
     slowest: Annotated[int, typer.Option(min=1, max=200, help="How many of the slowest to diagnose.")] = 5,
     steps: Annotated[str | None, typer.Option(metavar="FIRST-LAST", help="Draw only these steps.")] = None,
@@ -46,11 +48,18 @@ def explain(
         window = [step for step in window if step.end > start and step.start < end] or window
     drawn, diagnosed = timeline.select(window, named, slowest, ALL_SHOWN)
     run = timeline.run(step_log.name)
+    notes = {each.id: f"Waited {waits}" if (waits := timeline.waits(each)) else "Never waited" for each in named}
     if out:
         write_report(
-            out, step_log.name, [run], judge([run]), {"step_log": step_log}, Excerpt(timeline, window, drawn, diagnosed)
+            out,
+            step_log.name,
+            [run],
+            judge([run]),
+            {"step_log": step_log},
+            Excerpt(timeline, window, drawn, diagnosed, notes),
         )
-    print_timeline(timeline, window, drawn)
+    print_timeline(timeline, window, drawn, notes)
     if not named:
+        print_findings("Verdict", judge([run]).sentences)
         print_runs([run], timeline)
     print_findings("Requests" if named else "The slowest", (diagnose_request(each, timeline) for each in diagnosed))

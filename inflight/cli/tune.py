@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from inflight.bench.simulation.tuning import Tuner
 
 NOT_FOR_SERVING = ("step_log", "step_time", "profile", "acceptance_rate", "draft_time")
+CONFIG_NAME = "tuned.yaml"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +29,9 @@ class TuneSettings(EngineSettings, LoadSettings):
 def tune(
     context: typer.Context,
     settings: TuneSettings,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the file for --config.")] = Path(
-        "tuned.yaml"
-    ),
+    out: Annotated[
+        Path, typer.Option(metavar="FILE|DIR", help="The file for --config, or a folder for it and a report.")
+    ] = Path(CONFIG_NAME),
     report: REPORT_OPTION = None,
     confirm: Annotated[int, typer.Option(min=1, help="How many of the best to run beside the defaults.")] = 4,
     search_seconds: Annotated[float, typer.Option(min=0.1, help="Simulate for at most this long.")] = 20,
@@ -51,11 +52,14 @@ def tune(
         reason = "is for real runs, and with --profile or --step-time there are none"
         refuse_unused(context, dict.fromkeys(("step_log", "warmup", "timeout"), reason), settings, shared=True)
     check_step_log(settings.workload, settings.step_log)
+    if out.is_dir() or not (out.suffix or out.exists()):  # a folder, as for the other commands
+        prepare(out)
+        out, report = out / CONFIG_NAME, report or out
     if settings.workload and out.resolve() == settings.workload.resolve():
         raise InflightError(f"--out would overwrite the workload {out}: name another file.")
-    check_writable(out)
     if report:
         prepare(report)
+    check_writable(out)
     tuner = Tuner(settings, settings, load, search_seconds, confirm)
     title = f"{load.label.capitalize()}, " + (f"simulated on {profile.name}" if profile else f"on {settings.model}")
     try:

@@ -93,7 +93,7 @@ main()
 
 
 @pytest.mark.parametrize(
-    ("line", "name"), [("simulate load.jsonl --out it", "*/it/summary.json"), (f"{TUNE} --out it", "*/it")]
+    ("line", "name"), [("simulate load.jsonl --out it", "*/it/summary.json"), (f"{TUNE} --out it.yaml", "*/it.yaml")]
 )
 def test_results_that_meet_a_full_disk_go_to_a_temporary_folder(inflight, monkeypatch, tmp_path, line, name):
     def write_text(path, *arguments, real=Path.write_text, **options):

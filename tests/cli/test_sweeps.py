@@ -2,12 +2,15 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
 import yaml
+from typer.main import get_command
 
 from inflight.bench.reports import report
+from inflight.cli.main import app
 
 # Four seats, each taken for ten steps of 10 ms: 40 requests a second.
 FORTY = "--step-time 0.01 --max-batch-size 4 --input-tokens 4 --output-tokens 10 --policy fcfs"
@@ -118,3 +121,15 @@ def test_compare_tells_a_gain_from_another_seeds_noise(inflight):
     Path("b/requests.csv").write_text("run,id\n")
     assert "fewer requests" in str(inflight("compare a b").exception)
     assert "Cannot read none/summary.json" in str(inflight("compare a none").exception)
+
+
+@pytest.mark.parametrize("flags", ["--kv-cache-tokens 256 --policy guaranteed-no-evict", "--concurrency 1"])
+def test_simulate_advises_only_flags_that_it_takes(inflight, flags):
+    advised = re.findall(r"--[a-z-]+", " ".join(figures(inflight, f"simulate --requests 8 {flags}")["diagnosis"]))
+    assert advised and set(advised) <= {name for it in get_command(app).commands["simulate"].params for name in it.opts}
+
+
+def test_tune_takes_a_folder_for_out_and_its_report_has_its_verdict(inflight):
+    assert inflight("tune load.jsonl --step-time 1 --search-seconds 0.1 --out results").exit_code == 0
+    assert "policy" in yaml.safe_load(Path("results/tuned.yaml").read_text())
+    assert "the defaults" in json.loads(Path("results/summary.json").read_text())["verdict"][0]

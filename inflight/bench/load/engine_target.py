@@ -43,7 +43,7 @@ class EngineTarget:
             tenant=row.tenant,
             cache_salt=row.cache_salt,
             target_ttft_ms=row.target_ttft_ms,
-            tags={"request_id": row.id},
+            tags={"request_id": outcome.request_id},
         )
         outcome.prompt_tokens = len(history)
         async for delta in self._engine.generate(history, params, options):

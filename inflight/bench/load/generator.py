@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import math
+import secrets
 import signal
 import sys
 import time
@@ -17,7 +18,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from inflight.bench.load.plan import Load, exact_lengths_notes
 from inflight.bench.load.prompts import Prompts
 from inflight.bench.load.settings import LoadSettings
-from inflight.bench.reports.metrics import Outcome, Run, check_policy
+from inflight.bench.reports.metrics import Outcome, Run, check_policy, request_id
 from inflight.bench.workloads.rows import WorkloadRow
 from inflight.engine.process.gc_tuning import tune_gc
 
@@ -59,7 +60,10 @@ def run_until_interrupted(main: Coroutine[Any, Any, None]) -> bool:
 
 async def warm_up(target: Target, load: Load, settings: LoadSettings) -> None:
     rows = [row for row in load.rows if not row.follows][: settings.warmup]
-    short = [replace(row, arrival=0.0, output_tokens=min(row.output_tokens, WARMUP_TOKENS)) for row in rows]
+    short = [
+        replace(row, id=f"warm-up-{row.id}", arrival=0.0, output_tokens=min(row.output_tokens, WARMUP_TOKENS))
+        for row in rows
+    ]
     await _Sender(target, replace(load, rows=short), settings, Run(label="warm-up"), lambda: None).send_all()
 
 
@@ -87,7 +91,7 @@ class _Sender:
         self._prompts = Prompts()
         self._next_turns = {row.follows: row for row in load.rows if row.follows}
         self._clients = asyncio.Semaphore(load.concurrency or len(load.rows))
-        self._lag = 0.0
+        self._lag, self._mark = 0.0, f"bench-{secrets.token_hex(3)}"
         self._duration = settings.duration or math.inf
 
     async def send_all(self) -> None:
@@ -129,7 +133,7 @@ class _Sender:
     async def _send(self, row: WorkloadRow, due: float, history: list[Any], earlier: Outcome | None) -> Outcome:
         before = earlier.prompt_tokens + earlier.output_tokens if earlier else 0
         outcome = Outcome.of(row, due, now(), before + row.prompt_tokens)
-        outcome.asked_tokens = max(1, row.output_tokens)
+        outcome.asked_tokens, outcome.request_id = max(1, row.output_tokens), request_id(row.id, self._mark)
         self._run.outcomes.append(outcome)
         try:
             self._check(outcome, earlier)

@@ -12,7 +12,7 @@ from yarl import URL
 from inflight.bench.load.generator import Failure, now
 from inflight.bench.load.prompts import Prompts
 from inflight.bench.load.settings import ClientSettings
-from inflight.bench.reports.metrics import Outcome
+from inflight.bench.reports.metrics import Outcome, request_id
 from inflight.bench.reports.terminal import printable
 from inflight.bench.workloads.rows import WorkloadRow
 from inflight.errors import InflightError
@@ -85,9 +85,10 @@ class HttpTarget:
             | self._extra
         )
         sent = {name: value for name, value in body.items() if value is not None}
-        stream = _Stream(outcome)
+        stream, route = _Stream(outcome), self._routes[next(iter(prompt))]
+        headers = {"x-request-id": outcome.request_id}
         try:
-            async with self._http.post(self._routes[next(iter(prompt))], json=sent, allow_redirects=False) as reply:
+            async with self._http.post(route, json=sent, headers=headers, allow_redirects=False) as reply:
                 if reply.status != 200:
                     message = _message((await reply.content.read(4096)).decode(errors="replace"))
                     too_long = reply.status in (400, 413) and _TOO_LONG.search(message)
@@ -120,7 +121,7 @@ class HttpTarget:
         self.model = self.model or str(model.get("id", ""))
         self.max_seq_len = length if isinstance(length := model.get("max_model_len"), int) else None
         row = WorkloadRow(id="probe", prompt_tokens=8, output_tokens=1)
-        outcome = Outcome(id=row.id, arrival=0.0, asked_tokens=1)
+        outcome = Outcome(id=row.id, request_id=request_id(row.id, "bench-0"), arrival=0.0, asked_tokens=1)
         try:
             async with asyncio.timeout(self._timeout):
                 await self.answer(row, Prompts(), [], outcome)

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inflight.bench.reports.metrics import Outcome, Run
 from inflight.bench.reports.timeline import Timeline
@@ -18,7 +20,7 @@ LIMITS = {"batch_size": "max_batch_size", "token_budget": "max_num_tokens", "kv_
 CAUSES = {
     "batch_size": ("every seat was taken", "Raise --max-batch-size"),
     "token_budget": ("the steps had no tokens left", "Raise --max-num-tokens"),
-    "kv_cache": ("the KV cache had no room", "Raise --kv-cache-tokens, or use --kv-cache-dtype fp8"),
+    "kv_cache": ("the KV cache had no room", "Raise --kv-cache-tokens"),
     "paused": ("the KV cache ran out under them", "Raise --kv-cache-tokens, or use --policy guaranteed-no-evict"),
     "batch_delay": ("they were held to start in a group", "Lower --max-queue-delay-ms"),
     "shared_prefix": ("another was computing their prefix", "That saves work; --no-prefix-cache would repeat it"),
@@ -49,14 +51,22 @@ def diagnose_request(outcome: Outcome, timeline: Timeline) -> str:
     for start, end, activity in timeline.spans(outcome) if outcome.context_ms is None else ():
         split[activity] = split.get(activity, 0) + 1000 * (end - start)
     state = f", {outcome.failure}" if outcome.failure else ""
-    words = f"Request {outcome.id} ({outcome.prompt_tokens:,} tokens in, {outcome.output_tokens:,} out{state}): "
+    words = f"Request {outcome.name} ({outcome.prompt_tokens:,} tokens in, {outcome.output_tokens:,} out{state}): "
     if outcome.latency_ms <= 0:
         return words + (outcome.error or "it took no time.")
     words += f"its {_split(split)}"
+    if waits := timeline.waits(outcome):
+        words += f" Waited {waits}."
     under_way = sum(step.end - outcome.arrival for step in timeline.steps if step.start < outcome.arrival < step.end)
     if cause := _main_cause(split, 1000 * under_way):
-        words += f" It waited while {CAUSES[cause][0]}. {CAUSES[cause][1]}."
+        words += f" It waited while {_advice(cause, timeline.settings)}"
     return words
+
+
+def _advice(cause: str, settings: Mapping[str, Any]) -> str:
+    """A cost model refuses the flags of a real one."""
+    more = ", or use --kv-cache-dtype fp8" * (cause == "kv_cache" and "profile" not in settings)
+    return f"{CAUSES[cause][0]}. {CAUSES[cause][1]}{more}."
 
 
 def _split(split: Mapping[str, float]) -> str:
@@ -85,9 +95,13 @@ def _main_cause(split: Mapping[str, float], under_way_ms: float) -> str | None:
     return max(queue, key=queue.__getitem__) if sum(queue.values()) > NOTABLE * sum(split.values()) else None
 
 
-def _most_at_once(spans: Sequence[tuple[float, float]]) -> int:
+def _open_at_starts(spans: Sequence[tuple[float, float]]) -> NDArray[np.intp]:
     starts, ends = np.sort(np.array(spans), axis=0).T
-    return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, side="right")).max())
+    return np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, side="right")
+
+
+def _most_at_once(spans: Sequence[tuple[float, float]]) -> int:
+    return int(_open_at_starts(spans).max())
 
 
 def _limit(run: Run) -> Iterator[str]:
@@ -98,14 +112,15 @@ def _limit(run: Run) -> Iterator[str]:
     if cause:
         setting = LIMITS.get("kv_cache" if cause == "paused" else cause, "")
         name = f"{setting} = {run.settings[setting]:,}" if setting in run.settings else setting or cause
-        yield f"The limit that binds is {name}: requests waited while {CAUSES[cause][0]}. {CAUSES[cause][1]}."
+        yield f"The limit that binds is {name}: requests waited while {_advice(cause, run.settings)}"
         room.pop(setting, None)
     elif split["transit"] > split["context"] + split["generation"]:
         yield "The limit that binds is outside the engine: the network, HTTP, tokenizing or the load generator."
     else:
+        faster = "a faster --profile" if "profile" in run.settings else "--quantization"
         yield (
             "No budget binds: the time is the device's compute. "
-            "Fewer requests at once or --quantization would shorten it; more at once would add throughput."
+            f"Fewer requests at once or {faster} would shorten it; more at once would add throughput."
         )
     if cause == "batch_size" and seats:
         yield from _littles_law(run, seats)
@@ -173,18 +188,21 @@ def _overload(run: Run) -> Iterator[str]:
     done, third = sorted(run.done, key=lambda each: each.arrival), len(run.done) // 3
     if run.clients or third < 3:
         return
+    # A step log does not tell whether its clients were a closed loop. If so, the number open stops growing early.
+    opened = _open_at_starts([(each.arrival, each.finish) for each in done])
+    if not run.load and np.argmax(opened >= 0.95 * opened.max()) < 0.8 * len(done):
+        return
     asked, answered = np.ptp(np.percentile([(each.arrival, each.finish) for each in done], [10, 90], axis=0), axis=0)
     notable = NOTABLE * run.summary["latency_ms"]["mean"]
     for name, figure, times in (("TTFT", "ttft_ms", 1), ("TPOT", "tpot_ms", run.summary["mean_output_tokens"])):
         early, late = (median(getattr(each, figure) or 0 for each in part) for part in (done[:third], done[-third:]))
         if asked < 0.9 * answered and late > 1.5 * early and (late - early) * times > notable:
-            offered = (
-                f"at {len(done) / (done[-1].arrival - done[0].arrival):,.1f} a second"
-                if asked > answered / 50
-                else "all at once"
-            )
+            offered = "The requests came all at once"
+            if asked > answered / 50:
+                rate = len(done) / (done[-1].arrival - done[0].arrival)
+                offered = f"The offered load exceeds capacity: requests came at {rate:,.1f} a second"
             yield (
-                f"The offered load exceeds capacity: requests came {offered}, and were answered at "
+                f"{offered}, and were answered at "
                 f"{run.summary['requests_per_s']:,.1f} a second. The median {name} grew from {duration(early)} in the "
                 f"first third to {duration(late)} in the last, so latencies depend on the run's length."
             )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, Self, TypeVar
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,6 +27,7 @@ class Outcome:
     """One request, as its client saw it. Times are seconds on one clock."""
 
     id: str
+    request_id: str = ""  # what bench sent as its X-Request-Id: its id, "@", and a mark of the run
     arrival: float  # when it was due to be sent
     held: float = 0.0  # how long after that it was sent, in seconds
     finish: float = 0.0
@@ -53,6 +55,10 @@ class Outcome:
         """Take the engine's timings, from an answer or a step log."""
         self.waited_for = {str(cause): float(ms) for cause, ms in timings["waited_for"].items()}
         self.context_ms, self.generation_ms = float(timings["context_ms"]), float(timings["generation_ms"])
+
+    @property
+    def name(self) -> str:
+        return self.request_id or self.id
 
     @property
     def latency_ms(self) -> float:
@@ -126,6 +132,10 @@ class Run:
     @cached_property
     def done(self) -> list[Outcome]:
         return [each for each in self.outcomes if not each.failure]
+
+
+def request_id(id: str, mark: str = "") -> str:
+    return f"{quote(id, errors='replace')[-200:]}@{mark}"
 
 
 def check_policy(in_force: Mapping[str, Any]) -> None:

@@ -5,7 +5,9 @@ import json
 import platform
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -17,20 +19,21 @@ import yaml
 
 from inflight.bench.reports.diagnosis import diagnose, diagnose_request
 from inflight.bench.reports.metrics import Outcome, Run
-from inflight.bench.reports.terminal import comparison, latency_table
+from inflight.bench.reports.terminal import group_tables, latency_table, tables
 from inflight.bench.reports.timeline import Span, StepUse, Timeline
-from inflight.bench.reports.verdict import Verdict, headline
+from inflight.bench.reports.verdict import Verdict, featured, headline
 from inflight.records import check_writable, holds_record, numbered, save, write_or_rescue, writing
 from inflight.settings import CONFIG_VERSION
 
 VERSION = 1
 FILES = ("requests.csv", "summary.json", "record.yaml", "report.html")
+FIGURES = "report-figures"
 BARS_SHOWN = 40
 COLUMNS = (
     *("id", "failure", "error", "prompt_tokens", "cached_tokens", "output_tokens"),
     *("ttft_ms", "tpot_ms", "latency_ms", "context_ms", "generation_ms"),
 )
-LATER_COLUMNS = ("within_targets", "tenant", "priority")
+LATER_COLUMNS = ("within_targets", "tenant", "priority", "request_id")
 
 
 class Excerpt(NamedTuple):
@@ -40,6 +43,7 @@ class Excerpt(NamedTuple):
     steps: Sequence[StepUse]
     drawn: Sequence[Outcome]
     diagnosed: Sequence[Outcome]
+    notes: Mapping[str, str]  # by id, for the requests to mark
 
 
 def prepare(folder: Path) -> None:
@@ -80,23 +84,24 @@ def write_report(
         place.mkdir(parents=True, exist_ok=True)
         _set_aside_report(place)
         # The measurements go first, so that a failure in describing or drawing them does not lose them.
-        _write_requests(place / "requests.csv", runs)
+        _write_csv(place / "requests.csv", _requests(runs))
         summary = summary_json(runs, verdict, excerpt and excerpt.timeline)
         _write(place / "summary.json", json.dumps(summary, indent=2) + "\n")
         made = {"version": VERSION, "title": title, "time": datetime.now(UTC).isoformat(timespec="seconds")}
         context = made | {"inflight": _release(), "hardware": _hardware()} | dict(about)
         detailed = [result | {"engine": run.settings} for result, run in zip(summary["runs"], runs, strict=True)]
         _write(place / "record.yaml", _yaml(context | {"results": detailed}))
-        _write(place / "report.html", _page(title, runs, detailed, context, excerpt))
+        _write(place / "report.html", _page(place / FIGURES, title, runs, verdict, context, excerpt))
 
     write_or_rescue(folder, write)
+    print(f"The report is {folder / 'report.html'}", file=sys.stderr)
 
 
 def _set_aside_report(folder: Path) -> None:
     """An earlier run's files move together, to a folder of their own."""
     if earlier := [folder / name for name in FILES if holds_record(folder / name)]:
         (aside := numbered(folder / "earlier")).mkdir()
-        for path in earlier:
+        for path in (*earlier, *folder.glob(FIGURES)):
             path.rename(aside / path.name)
 
 
@@ -132,65 +137,64 @@ def _hardware() -> dict[str, Any]:
     }
 
 
-def _write_requests(path: Path, runs: Sequence[Run]) -> None:
+def _write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     def cell(value: Any) -> Any:
         if isinstance(value, str):  # a spreadsheet would run one that begins like a formula
             return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value
         return round(value, 4) if isinstance(value, float) else value
 
     with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        table = csv.writer(file)
-        table.writerow(["run", *COLUMNS, "arrival_s", "client_wait_ms", "queue_ms", "waited_most_for", *LATER_COLUMNS])
-        for run in runs:
-            start = min((each.arrival for each in run.outcomes), default=0)
-            for each in run.outcomes:
-                own = [None if each.failure and name.endswith("_ms") else getattr(each, name) for name in COLUMNS]
-                waits = each.waited_for
-                queue = (
-                    []
-                    if each.context_ms is None
-                    else [sum(waits.values()), max(waits, key=waits.__getitem__, default="")]
-                )
-                times = each.arrival - start, 1000 * each.held, *(queue or ["", ""])
-                met = int(each.meets(run.target_ttft_ms, run.target_tpot_ms))
-                table.writerow(map(cell, [run.label, *own, *times, met, each.tenant, each.priority]))
+        csv.writer(file).writerows(map(cell, row) for row in rows)
+
+
+def _requests(runs: Sequence[Run]) -> Iterator[list[Any]]:
+    yield ["run", *COLUMNS, "arrival_s", "client_wait_ms", "queue_ms", "waited_most_for", *LATER_COLUMNS]
+    for run in runs:
+        start = min((each.arrival for each in run.outcomes), default=0)
+        for each in run.outcomes:
+            own = [None if each.failure and name.endswith("_ms") else getattr(each, name) for name in COLUMNS]
+            waits = each.waited_for
+            queue = None if each.context_ms is None else sum(waits.values())
+            times = each.arrival - start, 1000 * each.held, queue, max(waits, key=waits.__getitem__, default="")
+            met = int(each.meets(run.target_ttft_ms, run.target_tpot_ms))
+            yield [run.label, *own, *times, met, each.tenant, each.priority, each.request_id]
 
 
 def _page(
-    title: str,
-    runs: Sequence[Run],
-    results: Sequence[Mapping[str, Any]],
-    about: Mapping[str, Any],
-    excerpt: Excerpt | None,
+    figures: Path, title: str, runs: Sequence[Run], verdict: Verdict, about: Mapping[str, Any], excerpt: Excerpt | None
 ) -> str:
+    """Also writes each of its plots to the folder `figures`."""
     from inflight.bench.reports import plots  # takes half a second
 
-    measured = [run for run in runs if run.done]
-    overview = {"Where the time went": plots.latency_split, "Distributions": plots.distributions} if measured else {}
-    if len(measured) > 1:
-        overview["The trade-off"] = plots.trade_off
-    sections = []
-    for run, result in zip(runs, results, strict=True):
-        findings = list(result["diagnosis"])
+    overview, sections = list(plots.overview(runs)), list[dict[str, Any]]()
+    for number, run in enumerate(featured(runs), 1):
+        findings = diagnose(run, excerpt and excerpt.timeline)
         if excerpt:
             findings += [diagnose_request(each, excerpt.timeline) for each in excerpt.diagnosed]
             bars = [(each, excerpt.timeline.spans(each)) for each in excerpt.drawn]
         else:
             start, stride = min(each.arrival for each in run.outcomes), -(-len(run.outcomes) // BARS_SHOWN)
-            bars = [(each, _client_spans(each, start)) for each in run.outcomes[::stride]]
-        plot = plots.svg(plots.requests, bars, excerpt.steps if excerpt else ())
-        sections.append(
-            {"run": run, "findings": findings, "table": latency_table(run), "plot": plot, "bars": len(bars)}
-        )
+            bars = [(replace(each, request_id=""), _client_spans(each, start)) for each in run.outcomes[::stride]]
+        marks = (excerpt.steps, excerpt.notes) if excerpt else ((), {})
+        plot = plots.timeline(f"timeline-{number}", len(run.outcomes), bars, *marks)
+        section = {"label": run.label, "findings": findings, "table": latency_table(run), "plot": plot}
+        sections.append(section | {"settings": run.settings and _yaml(run.settings)})
+    figures.mkdir(exist_ok=True)
+    for plot in (*overview, *(section["plot"] for section in sections)):
+        _write(figures / f"{plot.name}.svg", plot.svg)
+        _write_csv(figures / f"{plot.name}.csv", plot.data)
     template: jinja2.Template = jinja2.Template(
         Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True
     )
     return template.render(
         title=title,
-        comparison=comparison(runs, latencies=len(runs) > 1),
-        overview={name: plots.svg(draw, measured) for name, draw in overview.items()},
+        verdict=verdict,
+        tables=[*tables(runs), *group_tables(runs)],
+        overview=overview,
         sections=sections,
-        record=_yaml({**about, "engine": runs[-1].settings}),
+        several=len(runs) > 1,
+        figures=figures.name,
+        record=_yaml(about),
     )
 
 

@@ -3,7 +3,7 @@
 import re
 import shutil
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, zip_longest
 from statistics import fmean
 
@@ -45,6 +45,13 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Ids and servers' messages must not send control codes to the terminal."""
     return _CONTROL.sub("?", text)
+
+
+def short_names(names: Sequence[str], most: int = 24) -> list[str]:
+    """Long ones lose their middle, unless that would make two alike."""
+    half = most // 2
+    short = [name if len(name) <= most else f"{name[: half - 1]}…{name[-half:]}" for name in names]
+    return list(map(printable, short if len(set(short)) == len(set(names)) else names))
 
 
 def comparison(runs: Sequence[Run], latencies: bool = True) -> Cells:
@@ -120,20 +127,25 @@ def print_findings(title: str, findings: Iterable[str]) -> None:
     print()
 
 
-def print_timeline(timeline: Timeline, steps: Sequence[StepUse], outcomes: Sequence[Outcome]) -> None:
-    """A column stands for one step, or for several if they do not fit."""
-    names = [printable(each.id)[:24] for each in outcomes]
+def print_timeline(
+    timeline: Timeline, steps: Sequence[StepUse], outcomes: Sequence[Outcome], notes: Mapping[str, str]
+) -> None:
+    """A column stands for one step, or for several if they do not fit. `notes` are by id, for the requests to mark."""
+    names = short_names([each.name for each in outcomes])
     margin = max(map(len, ["waiting", *names])) + 1
     size = -(-len(steps) // max(20, shutil.get_terminal_size((120, 0)).columns - margin - 24))
     columns = [steps[first : first + size] for first in range(0, len(steps), size)]
     console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
     seconds = steps[-1].end - steps[0].start
-    print(f"Steps {steps[0].number:,} to {steps[-1].number:,} ({seconds:,.2f} s), {size:,} to a column")
+    peaks = "; a gauge draws their peak, and ends with the mean" * (size > 1)
+    print(f"Steps {steps[0].number:,} to {steps[-1].number:,} ({seconds:,.2f} s), {size:,} to a column{peaks}")
     drawn: set[str | None] = set()
     for name, outcome in zip(names, outcomes, strict=True):
         spans = timeline.spans(outcome)
         cells = [_activity(spans, column[0].start, column[-1].end) for column in columns]
         console.print(Text.assemble(name.ljust(margin), *(STYLES.get(cell or "", " ") for cell in cells)))
+        if outcome.id in notes:
+            print(" " * margin + f"^ {printable(notes[outcome.id])}")
         drawn.update(cells)
     most_waiting = max(1, *(step.waiting for step in steps))
     gauges = {
@@ -143,8 +155,8 @@ def print_timeline(timeline: Timeline, steps: Sequence[StepUse], outcomes: Seque
         "waiting": (f"of {most_waiting:,}", [step.waiting / most_waiting for step in steps]),
     }
     for name, (whole, shares) in gauges.items():
-        means = (fmean(shares[first : first + size]) for first in range(0, len(steps), size))
-        bars = "".join(BARS[min(8, max(share > 0, round(8 * share)))] for share in means)
+        highest = (max(shares[first : first + size]) for first in range(0, len(steps), size))
+        bars = "".join(BARS[min(8, max(share > 0, round(8 * share)))] for share in highest)
         print(f"{name.ljust(margin)}{bars} {fmean(shares):4.0%} {whole}")
     console.print(Text("  ").join(Text.assemble(look, " " + name) for name, look in STYLES.items() if name in drawn))
     print(f"\nMix (g generating, c contexts): {_mixes(steps)}\n")

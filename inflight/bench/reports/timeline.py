@@ -3,17 +3,19 @@
 import heapq
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
-from operator import itemgetter
+from itertools import groupby, pairwise
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from inflight.bench.reports.metrics import Outcome, Run
+from inflight.bench.reports.metrics import Outcome, Run, request_id
 from inflight.bench.workloads.files import at_line, read_step_log
 from inflight.errors import InflightError
 
 Span = tuple[float, float, str]  # start, end, and context, generation or a cause of waiting
 Change = tuple[float, str]
+WAITS_TOLD = 3
+SAME_TIME = 1e-8  # seconds; the log rounds its times
 
 
 class StepUse(NamedTuple):
@@ -59,7 +61,10 @@ class Timeline:
         return Run(label=label, outcomes=outcomes, settings=self.settings, facts=facts, **targets)
 
     def named(self, name: str) -> list[Outcome]:
-        ids = self._tags.get(name) or ([name] if name in self.outcomes else [])
+        """By a tag, or else by its id in the workload of `bench`, in each run that sent it, or else by the log's."""
+        of_bench = [id for id, each in self.outcomes.items() if each.request_id.startswith(request_id(name))]
+        logged = name in self.outcomes and not self.outcomes[name].request_id[:1].isdigit()  # or 5 would mean two
+        ids = self._tags.get(name) or of_bench or [name] * logged
         if not ids:
             raise InflightError(f"The log has no request {name!r}: give its id there, its answer's, or X-Request-Id.")
         return [self.outcomes[id] for id in ids]
@@ -84,6 +89,25 @@ class Timeline:
         for (start, activity), (end, _) in pairwise([*changes, (outcome.finish, "")]):
             spans += self._in_queue(start, end) if activity == "queue" else [(start, end, activity)]
         return [span for span in spans if span[0] < span[1]]
+
+    def waits(self, outcome: Outcome) -> str:
+        """Its longest waits, as "in steps 2 to 4 for batch_size", in order. Empty if it never waited."""
+        waits = []
+        for cause, same in groupby(self.spans(outcome), key=itemgetter(2)):
+            spans = list(same)
+            start, end = spans[0][0], spans[-1][1]
+            if cause not in ("context", "generation") and end - start > SAME_TIME:
+                waits.append((start, end, cause))
+        phrases = []
+        for start, end, cause in sorted(heapq.nlargest(WAITS_TOLD, waits, key=lambda wait: wait[1] - wait[0])):
+            first = bisect_right(self.steps, start + SAME_TIME, key=attrgetter("end"))
+            last = bisect_right(self.steps, end - SAME_TIME, key=attrgetter("start")) - 1
+            if first > last:
+                when = f"before step {self.steps[0].number + first}"
+            else:
+                when = f"in steps {self.steps[first].number} to {self.steps[last].number}"
+            phrases.append(f"{f'in step {self.steps[first].number}' if first == last else when} for {cause}")
+        return ", ".join(phrases) + f", and {len(waits) - WAITS_TOLD:,} shorter times" * (len(waits) > WAITS_TOLD)
 
     def _in_queue(self, start: float, end: float) -> Iterator[Span]:
         """The log has one cause at a time for the whole queue."""
@@ -116,6 +140,8 @@ class Timeline:
         self._changes[id] = [(arrival, "queue")]
         for tag in set(event.get("tags", {}).values()):
             self._tags.setdefault(tag, []).append(id)
+            if "@bench-" in tag:
+                outcome.request_id = tag
 
     def _step(self, line: Mapping[str, Any]) -> None:
         start, settings = float(line["time"]), self.settings

@@ -48,7 +48,7 @@ def simulate_run(
     """Fill `run` in, as the load generator does for a real engine."""
     done = _Clients(load, settings, profile, duration, shape).run()
     run.outcomes, run.assumptions = done.outcomes, cap_notes(load.rows)
-    run.settings = done.settings | {"profile": profile.name}
+    run.settings = done.settings
     run.facts |= {"steps": done.stats.steps, "pauses": done.stats.pauses}
     if shape != ONE_ENGINE:
         run.settings |= {"replicas": shape.replicas, "context_replicas": shape.context_replicas}

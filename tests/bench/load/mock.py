@@ -22,6 +22,7 @@ class Mock:
     max_model_len: int | None = None
     faults: dict = field(default_factory=dict)  # by max_tokens
     bodies: list = field(default_factory=list)
+    request_ids: list = field(default_factory=list)
 
     async def start(self, port=0):
         self._seats = asyncio.Semaphore(self.seats)
@@ -40,6 +41,7 @@ class Mock:
 
     async def _answer(self, request):
         self.bodies.append(body := await request.json())
+        self.request_ids.append(request.headers.get("x-request-id"))
         fault = self.faults.get(body["max_tokens"])
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
             fault = 401

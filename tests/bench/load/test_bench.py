@@ -98,6 +98,7 @@ def test_failed_and_cut_streams_never_count_and_users_text_stays_text(serve, tmp
     assert "needs 101 tokens, and the context holds 100" in result.stdout and "\x1b" not in result.stdout
     table = list(csv.DictReader((tmp_path / "requests.csv").read_text().splitlines()))
     assert (table[2]["id"], table[2]["latency_ms"]) == ("'=<b>$500$", "")
+    assert table[2]["request_id"] in mock.request_ids
     page = (tmp_path / "report.html").read_text()
     assert "<b>" not in page and "=&lt;b&gt;$500$ (http_500)</text>" in page
 
@@ -143,7 +144,7 @@ def test_prompts_have_their_length_with_the_template_and_the_key_is_kept_out_of_
     assert mock.bodies[-1]["seed"] == 3 and "ignore_eos" not in mock.bodies[-1]
     record = yaml.safe_load((tmp_path / "out/record.yaml").read_text())
     assert record["workload"]["concurrency"] == [1, 4] and record["hardware"]["cores"] and len(record["results"]) == 2
-    assert not any("hush" in path.read_text() for path in (tmp_path / "out").iterdir())
+    assert not any("hush" in path.read_text() for path in (tmp_path / "out").rglob("*.*"))
 
 
 @pytest.mark.parametrize("route", ["chat/completions", "completions"])

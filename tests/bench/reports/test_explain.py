@@ -1,11 +1,16 @@
+import csv
 import json
 import random
+import re
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
+from matplotlib.axes import Axes
 from typer.testing import CliRunner
 
+from inflight.bench.reports import report
 from inflight.bench.reports.timeline import Timeline
 from inflight.cli.main import app
 from tests.scheduler.harness import rows_of, run_rows
@@ -75,3 +80,41 @@ def test_the_report_is_one_file_and_needs_no_torch(tmp_path):
     assert "waiting: batch_size" in page and "<script" not in page and 'href="http' not in page
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["ttft_ms"]["mean"], summary["failures"]) == (2500, {"refused": 1})
+
+
+def test_a_request_is_marked_with_the_steps_that_it_waited_in_and_long_ids_stay_apart(tmp_path):
+    first, second = (f"{'x' * 20}{letter}{'y' * 20}" for letter in "AB")
+    run_rows(tmp_path, rows_of(f"{first}(4,4) {second}(4,3)@1"), max_batch_size=1)
+    output = explain(tmp_path, "--request", second, "--out", tmp_path).stdout
+    words = "Waited in steps 2 to 4 for batch_size"
+    assert re.search(rf"{second} bbb#==\n +\^ {words}\n", output) and output.count(words) == 2
+    picture = (tmp_path / "report-figures/timeline-1.svg").read_text()
+    assert all(f">{text}</text>" in picture for text in (words, "step 2", first, second))
+
+
+def test_a_column_of_many_steps_shows_their_peak(tmp_path):
+    """One step in 20 is at the budget."""
+    run_rows(tmp_path, rows_of(" ".join(f"r{at}(64,20)@{20 * at}" for at in range(40))))
+    with patch.object(Axes, "stairs", autospec=True, side_effect=Axes.stairs) as stairs:
+        output = explain(tmp_path, "--out", tmp_path).stdout
+    assert "█" in next(line for line in output.splitlines() if line.startswith("tokens"))
+    assert max(stairs.call_args_list[0].args[1]) == 64  # the tokens in a step
+
+
+@pytest.mark.parametrize(("load", "overloaded"), [("--concurrency 100", False), ("--request-rate 80", True)])
+def test_a_closed_loop_is_not_called_an_overload(tmp_path, load, overloaded):
+    line = f"simulate --step-time 0.01 --max-batch-size 4 --input-tokens 4 --output-tokens 10 --requests 200 {load}"
+    CliRunner().invoke(app, [*line.split(), "--step-log", str(tmp_path / "steps.jsonl")])
+    assert ("exceeds capacity" in explain(tmp_path).stdout) == overloaded
+
+
+def test_an_id_of_benchs_table_names_the_same_request_in_the_log(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr(report, "_page", lambda *arguments: "page")
+    line = (
+        f"bench --model {tiny_model} --step-time 0 --requests 4 --input-tokens 9-99 --output-tokens 2 --out {tmp_path}"
+    )
+    CliRunner().invoke(app, [*line.split(), "--step-log", str(tmp_path / "steps.jsonl")])
+    row = list(csv.DictReader((tmp_path / "requests.csv").read_text().splitlines()))[1]
+    for name in row["id"], row["request_id"]:
+        told = re.findall(r"Request (\S+) \((\d+) tokens in", explain(tmp_path, "--request", name).stdout)
+        assert told == [(row["request_id"], row["prompt_tokens"])]

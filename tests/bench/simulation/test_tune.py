@@ -63,7 +63,7 @@ def test_the_best_few_are_confirmed_on_a_real_engine(tiny_model, tmp_path):
     ("settings", "message"),
     [
         ({"concurrency": "1,2"}, "Tune for one load"),
-        ({"out": "{}/no/file"}, "Cannot write"),
+        ({"out": "{}/no/file.yaml"}, "Cannot write"),
         ({"step_time": "1", "duration": "5"}, "--requests in place of --duration"),
         ({"step_time": "1", "max_seq_len": "64"}, "No request succeeded"),
     ],
