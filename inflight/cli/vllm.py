@@ -43,9 +43,12 @@ def _origins(value: str) -> list[str]:
 def _drafter(value: str) -> list[str]:
     config = json.loads(value)
     method = config.get("method") or "draft_model"
-    if method not in ("ngram", "draft_model") or config.keys() & {"revision", "subfolder"}:
+    method = "mtp" if method.endswith("_mtp") else method  # vLLM also names it by family
+    if method not in ("ngram", "mtp", "draft_model", "eagle3") or config.keys() & {"revision", "subfolder"}:
         raise ValueError
-    return ["--speculate=" + (config["model"] if method == "draft_model" else method)]
+    if method == "mtp" and config.get("model"):  # a head apart from its model
+        raise ValueError
+    return ["--speculate=" + (method if method in ("ngram", "mtp") else config["model"])]
 
 
 _SUFFIXED = r"\d+(\.\d+)?[kKmM]"
@@ -64,8 +67,8 @@ ROWS = [
     Rule("--load-format", "dummy", "dummy is --random-weights", "--random-weights"),
     Rule("--allowed-origins", r"(?s)\s*\[.*", "--allowed-origin, for each", _origins),
     Rule("--quantization -q", "int8|fp8", "fp8 and int8 mean the same here", "--quantization {}"),
-    Rule("--speculative-config -sc", ANY, "--speculate, with ngram or the draft model", _drafter),
-    Rule("--spec-method", "ngram", "With ngram, --speculate ngram", "--speculate ngram"),
+    Rule("--speculative-config -sc", ANY, "--speculate, with ngram, mtp or the draft model", _drafter),
+    Rule("--spec-method", "ngram|mtp", "With ngram or mtp, --speculate", "--speculate {}"),
     Rule("--device-memory-utilization", ANY, "--gpu-memory-utilization", "--gpu-memory-utilization {}"),
     Rule("--gpu-memory-utilization", ANY, "It counts on a GPU, not on a CPU", "--gpu-memory-utilization {}"),
     # Accepted, with a line that says why they are not needed.
@@ -99,7 +102,7 @@ ROWS = [
     # Refused.
     Rule("--pipeline-parallel-size -pp --cpu-offload-gb", ANY, "Split the model with --tp-size, or quantize it"),
     Rule("--quantization -q", ANY, "Other methods are not read: serve 16-bit or FP8 weights"),
-    Rule("--speculative-config -sc --spec-method --spec-model", ANY, "Give --speculate ngram, or a smaller model"),
+    Rule("--speculative-config -sc --spec-method --spec-model", ANY, "Give --speculate ngram, mtp or a model"),
     Rule("--allowed-origins", ANY, "Give a JSON list, or --allowed-origin for each"),
     Rule("--enable-lora", None, "Merge the adapter into the weights"),
     Rule("--lora-modules --max-loras --max-lora-rank --max-cpu-loras", ANY, "Merge the adapter into the weights"),

@@ -1,6 +1,7 @@
 """config.json, read into the facts that a forward pass needs. What we do not implement is refused by name."""
 
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -121,12 +122,18 @@ def load_config(settings: ModelSettings) -> ModelConfig:
     stored = checkpoint.read_json("config.json")
     if not stored:
         raise InflightError(f"{settings.model} has no config.json: give a model in the Hugging Face format.")
-    try:
+    with reading_config(settings.model):
         return _choose_config(settings, stored, checkpoint)
+
+
+@contextmanager
+def reading_config(model: str) -> Iterator[None]:
+    try:
+        yield
     except KeyError as error:
-        raise InflightError(f"The config.json of {settings.model} lacks {error}: add it.") from error
+        raise InflightError(f"The config.json of {model} lacks {error}: add it.") from error
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise InflightError(f"The config.json of {settings.model} has a malformed value ({error}): mend it.") from error
+        raise InflightError(f"The config.json of {model} has a malformed value ({error}): mend it.") from error
 
 
 def _choose_config(settings: ModelSettings, stored: Values, checkpoint: Checkpoint | None) -> ModelConfig:

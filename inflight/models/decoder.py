@@ -28,6 +28,7 @@ class Decoder(Stack):
     layer_inputs: LayerInputs | None
     final_norm: Norm
     head: Table
+    tapped: tuple[int, ...] = ()  # layers whose inputs `forward` gives too, after the hidden state in each row
 
     @classmethod
     def load(cls, config: ModelConfig, loader: Loader) -> Self:
@@ -53,14 +54,16 @@ class Decoder(Stack):
         )
 
     def forward(self, batch: Batch, cache: KVCache) -> Tensor:
-        kernels = self.kernels
-        plans, x = self.cache_layout.plan(kernels, batch, cache), self._embed(batch)
-        residual, mixed = kernels.replay(self._fill_cache, x, plans) if self._replayable else self._fill_cache(x, plans)
+        return self.run_layers(self._embed(batch), batch, cache)
+
+    def run_layers(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        kernels, plans = self.kernels, self.cache_layout.plan(self.kernels, batch, cache)
+        filled = kernels.replay(self._fill_cache, x, plans) if self._replayable else self._fill_cache(x, plans)
         # The cache is complete now, so only the rows that yield logits need to go on.
-        residual, mixed = (rows.index_select(0, batch.output_rows) for rows in (residual, mixed))
+        residual, mixed, *taps = (rows.index_select(0, batch.output_rows) for rows in filled)
         inputs = x.index_select(0, batch.output_rows) if self.layer_inputs else None
-        delta = _finish_layer(ForwardPass(kernels, self.ranks, plans, inputs), self.layers[-1], residual, mixed)
-        return residual + delta
+        delta = finish_layer(ForwardPass(kernels, self.ranks, plans, inputs), self.layers[-1], residual, mixed)
+        return kernels.join(residual + delta, *taps) if taps else residual + delta
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head.logits(self.kernels, Stream(hidden, None, self.final_norm)).float()
@@ -83,19 +86,22 @@ class Decoder(Stack):
             return self.kernels.join(self.layer_inputs.embed(self.kernels, batch.token_ids, embedded), embedded)
         return embedded
 
-    def _fill_cache(self, x: Tensor, plans: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        """Everything up to the last layer's `mix`. Returns the residual stream, and the result of that `mix`."""
+    def _fill_cache(self, x: Tensor, plans: Sequence[Any]) -> tuple[Tensor, ...]:
+        """Everything up to the last layer's `mix`. Returns the residual stream, that `mix`'s result, and the taps."""
         run, delta = ForwardPass(self.kernels, self.ranks, plans, x if self.layer_inputs else None), None
         start = len(self.layers) * self.config.layer_input_width
         residual = self.kernels.columns(x, start, self.config.width) if start else x
-        for layer in self.layers:
+        taps = {}
+        for index, layer in enumerate(self.layers):
             mixed = layer.mixer.mix(run, Stream(residual, delta, layer.mixer_norm))
+            if index in self.tapped:
+                taps[index] = self.kernels.join(residual)  # a copy
             if layer is not self.layers[-1]:
-                delta = _finish_layer(run, layer, residual, mixed)
-        return residual, mixed
+                delta = finish_layer(run, layer, residual, mixed)
+        return residual, mixed, *(taps[index] for index in self.tapped)
 
 
-def _finish_layer(run: ForwardPass, layer: Layer[Mixer, FeedForward], residual: Tensor, mixed: Tensor) -> Tensor:
+def finish_layer(run: ForwardPass, layer: Layer[Mixer, FeedForward], residual: Tensor, mixed: Tensor) -> Tensor:
     """Add the mixer's output to `residual`, and return the feed-forward's."""
     delta = layer.mixer.output(run, mixed)
     if layer.output_norms:

@@ -78,7 +78,7 @@ class SchedulingSettings(Settings):
     max_queue_delay_ms: float = setting(0.0, "How long a request may wait for its group to fill.", minimum=0)
     target_ttft_ms: float | None = setting(None, "Target for the time to the first token.", minimum=0)
     target_tpot_ms: float | None = setting(None, "Target for the time per later token.", minimum=0)
-    speculate: str | None = setting(None, "Guess tokens, and verify them in one step: ngram, or a smaller model.")
+    speculate: str | None = setting(None, "Draft tokens with ngram, mtp, a smaller model or an EAGLE-3 head.")
     acceptance_rate: float = setting(
         0.0, "For a cost model: how often a draft is right, if those before it are.", minimum=0
     )

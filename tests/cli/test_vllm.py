@@ -42,6 +42,8 @@ def settings_of(inflight, monkeypatch):
         ),
         ("--served-model-name c d --model M -O3", "M --served-model-name c --served-model-name d"),
         ("""M -sc '{"model": "D", "num_speculative_tokens": 5}'""", "M --speculate D"),
+        ("""M -sc '{"method": "eagle3", "model": "D"}'""", "M --speculate D"),
+        ("""M -sc '{"method": "qwen3_next_mtp"}'""", "M --speculate mtp"),
         ("M --model-impl vllm", "M --model-impl native"),
         ("--api-key -a M", "--api-key=-a -- M"),
         ("M --no-enable-prefix-caching --load-format dummy", "M --no-prefix-cache --random-weights"),

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
+from inflight.engine.drafters.eagle import is_eagle, read_eagle
+from inflight.engine.drafters.heads import DraftHead, HeadDrafter
 from inflight.engine.drafters.interface import DraftMethod
+from inflight.engine.drafters.mtp import read_mtp
 from inflight.engine.drafters.ngram import NgramDrafter
 from inflight.engine.drafters.small_model import SmallModelDrafter
 from inflight.engine.frontend.tokenizer import TOKENIZER_FILES, Tokenizer
 from inflight.errors import InflightError
+from inflight.models.checkpoints.files import open_checkpoint
 from inflight.models.config import ModelConfig, load_config
 from inflight.models.decoder import Decoder
 from inflight.models.interface import Model
@@ -19,15 +23,22 @@ def load_drafter(name: str, model: Model) -> DraftMethod:
     if name == "ngram":
         return DraftMethod(NgramDrafter)
     if not isinstance(model, Decoder):
-        raise InflightError(f"--speculate {name} needs a model of a native family: use --speculate ngram.")
+        raise _not_native(name)
     return read_drafter(name, model.config)(model)
 
 
 def read_drafter(name: str, target: ModelConfig) -> Callable[[Decoder], DraftMethod]:
     """Refuses a drafter that does not fit, without reading any weights. The result loads it beside the model."""
+    if target.fallback:
+        raise _not_native(name)
+    if name == "mtp":
+        return partial(_head, read_mtp(target))
+    checkpoint = open_checkpoint(name)
+    if is_eagle(stored := checkpoint.read_json("config.json")):
+        return partial(_head, read_eagle(checkpoint, stored, target))
     config = load_config(ModelSettings(model=name))
-    if config.fallback or target.fallback:
-        raise InflightError(f"--speculate {name} needs two models of native families: use --speculate ngram.")
+    if config.fallback:
+        raise _not_native(name)
     if config.head or not _same_tokenizer(config, target):
         raise InflightError(
             f"{name} cannot draft for this model, since it "
@@ -35,6 +46,15 @@ def read_drafter(name: str, target: ModelConfig) -> Callable[[Decoder], DraftMet
             + ": give --speculate a smaller model of the same family."
         )
     return partial(_small_model, config)
+
+
+def _not_native(name: str) -> InflightError:
+    return InflightError(f"--speculate {name} needs models of native families: use --speculate ngram.")
+
+
+def _head(load: Callable[[Decoder], DraftHead], target: Decoder) -> DraftMethod:
+    head = load(target)
+    return DraftMethod(partial(HeadDrafter, head), head.model.cache_layout, head.forward_target)
 
 
 def _small_model(config: ModelConfig, target: Decoder) -> DraftMethod:

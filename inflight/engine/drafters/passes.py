@@ -41,8 +41,7 @@ class ModelDrafter(Drafter, ABC):
             slots, tables = [batch.slots[0]] * len(cache), [batch.block_tables[0]] * len(cache)
             return forward(replace(batch, slots=slots, block_tables=tables), cache)
 
-        self._run = run
-        self._graphs = self._captured(run)
+        self._graphs = Graphs(self._device, run, workspace.buckets, limits.max_batch_size, len(limits.windows))
 
     @abstractmethod
     def _first_pass(self, seats: Array, positions: Array, rejected: Tensor | None) -> Tensor:
@@ -92,10 +91,6 @@ class ModelDrafter(Drafter, ABC):
         firsts, row_of = np.cumsum([0, *map(len, passes)]), {entry: row for row, entry in enumerate(order)}
         (places,) = self._device.upload(np.concatenate([firsts[: counts[entry]] + row_of[entry] for entry in counts]))
         return Proposal(counts, torch.cat(passes)[places])
-
-    def _captured(self, forward: Callable[[BatchInputs[Tensor]], Tensor]) -> Graphs:
-        limits = self._workspace.limits
-        return Graphs(self._device, forward, self._workspace.buckets, limits.max_batch_size, len(limits.windows))
 
     def _compute(self, entries: Entries, tokens: Tensor, rejected: Tensor | None) -> Tensor:
         """A forward pass. Returns the hidden state of each entry's last token, which lasts until the next."""

@@ -29,7 +29,7 @@ RENAMED = {
 # Buffers that old checkpoints saved, scales for activations (we find our own), and what sees images or hears sound.
 UNUSED = re.compile(
     r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|position_ids$|\.(input|activation|k|v|kv)_scale$"
-    r"|^(vision_tower|vision_embedder|multi_modal_projector|audio_tower|embed_vision|embed_audio)\."
+    r"|^(vision_tower|vision_embedder|multi_modal_projector|audio_tower|embed_vision|embed_audio|mtp)\."
 )
 TEAR_COLUMNS = 16  # even in a sparse matrix, so many zeros lie under so many other values once in 4 billion rows
 
@@ -94,6 +94,11 @@ class StoredWeights:
 
         scales = ("weight_scale", "weight_scale_inv")
         return {key: partial(read, name) for name, (_, key) in self.untaken.items() if not name.endswith(scales)}
+
+    def take_indices(self, name: str, count: int) -> Tensor:
+        if (tensor := self._read(name)).shape != (count,) or tensor.is_floating_point():
+            raise InflightError(f"The tensor {name} is not {count} integers: use the config.json saved with it.")
+        return tensor
 
     def differ(self, *names: str) -> bool:
         """Whether the checkpoint holds both tensors, and they are not equal."""

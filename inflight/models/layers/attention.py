@@ -77,6 +77,7 @@ class AttentionConfig:
     cache_layer: int = field(compare=False)  # whose keys and values it uses
     borrows: bool = False  # those are an earlier layer's, and it makes none
     width: int
+    inputs: int = 1  # vectors of that width, side by side, from which queries, keys and values are made
     heads: Cut
     kv_heads: Cut
     head_dim: int
@@ -154,7 +155,7 @@ class AttentionConfig:
         return SelfAttention(
             config=self,
             group=group,
-            qkv=loader.linear(qkv, outputs, width, biased=biased),
+            qkv=loader.linear(qkv, outputs, width.times(self.inputs), biased=biased),
             wide_norms=norms if style.norm_all_heads else (),
             attention=Attention(
                 layer=index,

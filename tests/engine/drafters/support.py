@@ -37,7 +37,7 @@ def waves(prefix, count=4, outputs=14):
     requests = [
         Request(
             id=str(at),
-            prompt=[*prefix, *range(20, 21 + at)],
+            prompt=[*prefix, *[20 + at] * (at + 1)],
             max_tokens=outputs,
             seed=at,
             params=SamplingParams(temperature=at % 2 * 0.6, frequency_penalty=at // 3 * 0.5),
