@@ -35,7 +35,7 @@ SMALL_PARTS = {
     **{"num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "sliding_window": 100},
     **{"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "vocab_size_per_layer_input": VOCABULARY},
     **{"max_position_embeddings": 2048, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 256},
-    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},  # more would drown out the attention layer
+    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},
     "tie_word_embeddings": False,  # or a random Gemma repeats its last token, whatever its layers do
 }
 SIZES: dict[str, Any] = {"max_num_tokens": 128, "max_batch_size": 64, "kv_cache_tokens": 1 << 15}
@@ -64,8 +64,8 @@ def small_config(model_type: str) -> Any:
     usual = AutoConfig.for_model(model_type).to_dict()
     named = usual.keys() | AutoConfig.for_model(model_type).attribute_map.keys()
     values: dict[str, Any] = {key: value for key, value in (SMALL | SMALL_PARTS).items() if key in named}
-    if kinds := usual.get("layer_types"):
-        values["layer_types"] = [*dict.fromkeys(kinds), kinds[0]][:2]
+    if kinds := usual.get("layer_types"):  # after a recurrent layer, wrong attention would hardly show
+        values["layer_types"] = sorted([*dict.fromkeys(kinds), kinds[0]][:2], key=lambda kind: "linear" in kind)
     if "kv_lora_rank" in usual:  # a latent sets its own heads
         values |= {"num_key_value_heads": SMALL["num_attention_heads"], "head_dim": usual["qk_rope_head_dim"]}
     return AutoConfig.for_model(model_type, **values)
