@@ -38,6 +38,9 @@ def save_tiny_model(folder, model_type="llama", tokenizer=False, auto_class="Aut
         for parameter in model.state_dict().values():
             if parameter.dim() == 1 or not parameter.any():  # those that start neutral would hide a mix-up
                 parameter += 0.2 * torch.randn_like(parameter)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # a recurrent state would start out forgetting all at once
+                parameter -= 5
     model.save_pretrained(folder)
     return model
 

@@ -65,6 +65,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "sinks, clamped experts": (GPT_OSS, {}),
     "latent, experts in fp8": (DEEPSEEK, FP8 | {"kv_cache_dtype": "auto"}),
     "heads of 512": (GEMMA4, {}),
+    "recurrent": ({"model_type": "qwen3_5_text", "full_attention_interval": 2}, {}),
     "layer norms, float32": (GPT2, {"dtype": torch.float32, "batch_invariant": True}),
 }
 
@@ -84,8 +85,8 @@ class NoWeights:
 
 
 def meta_model(config: ModelConfig, kernels: TritonKernels) -> Decoder:
-    """One layer, of tensors that have shapes and no values."""
-    return build_decoder(replace(config, layers=config.layers[:1], max_positions=1024), kernels, NoWeights())
+    """Of tensors that have shapes and no values."""
+    return build_decoder(replace(config.with_one_layer_each(), max_positions=1024), kernels, NoWeights())
 
 
 def compile_kernels(capability: int) -> Rows:
@@ -113,7 +114,7 @@ def compile_kernels(capability: int) -> Rows:
 def synthetic_step(model: Decoder, spans: Sequence[Span] = MIXED) -> None:
     batches = SyntheticBatches(spans, 16, model.kernels.options.device)
     cache = model.cache_layout.allocate(model.kernels, CacheSize(16, batches.blocks, len(spans)))
-    batch = batches.step(groups=len(cache))
+    batch = batches.step(groups=len(model.cache_layout.windows))
     for outputs in TOKEN_COUNTS:  # the last layer goes on with these rows only
         logits = model.logits(model.forward(replace(batch, output_rows=batch.output_rows[:outputs]), cache))
     floats = logits.new_empty(len(logits))

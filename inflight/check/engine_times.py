@@ -77,6 +77,7 @@ class TimedEngine:
         weights = options.dtype.itemsize * (read * narrow + head) / ceilings.bytes_per_s
         products = 2 * requests * (layers * narrow * (inputs + outputs) + head * outputs) / ceilings.flops
         cache = requests * outputs * (inputs + outputs / 2) * model.cache_layout.block_bytes(model.kernels, 16) / 16
+        cache += requests * outputs * 2 * model.cache_layout.state_bytes()
         return max(products, weights * outputs) + cache / ceilings.bytes_per_s
 
 

@@ -9,10 +9,11 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from inflight.check.subject import Rows, Subject, measure_ceilings
-from inflight.kernels.interface import Attention, CacheShape, Draw, Linear
-from inflight.kernels.reference import ReferenceKernels
+from inflight.check.subject import Ceilings, Row, Rows, Subject, measure_ceilings
+from inflight.kernels.interface import AnyKernels, Attention, CacheShape, Draw, Linear
+from inflight.kernels.reference import ReferenceKernels, pool_memory
 from inflight.kernels.reference_checks import ReferenceChecks
+from inflight.kernels.states import States, StateShape
 from inflight.kernels.synthetic import Span, SyntheticBatches
 from inflight.models.config import ModelConfig
 from inflight.models.decoder import Decoder
@@ -42,6 +43,22 @@ def attention(subject: Subject) -> Rows:
                 "of ceiling": max(read / ceilings.bytes_per_s, flops / ceilings.flops),
                 **({} if changes else _torch_attention(subject, model, count, length, queries)),
             }
+        if (state := model.cache_layout.state) and not changes:
+            yield from (_recurrence(subject, model.kernels, state, case[0], case[2], ceilings) for case in cases)
+
+
+def _recurrence(
+    subject: Subject, kernels: AnyKernels, shape: StateShape, count: int, tokens: int, ceilings: Ceilings
+) -> Row:
+    """Its ceiling is to read and write each state once, with three products for each token and element."""
+    checks, batch = ReferenceChecks(kernels), SyntheticBatches([Span(1, tokens)] * count, 16, subject.device).step()
+    layer, x, gates = checks.make_recurrence(shape, count * tokens)
+    states = States.over(pool_memory(subject.device, 1, shape.bytes), shape, count)
+    states.seats.zero_()
+    inputs = x.to(checks.activations), gates.to(checks.activations)
+    seconds = subject.seconds(partial(kernels.recur, *inputs, layer, kernels.plan_states(batch, states)), kernels)
+    least = count * shape.bytes * max(2 / ceilings.bytes_per_s, tokens * 6 / 4 / ceilings.flops)
+    return {"case": f"recurrence {count} x {tokens}", "us": seconds * 1e6, "of ceiling": least / seconds}
 
 
 def cache_shape(model: Decoder) -> CacheShape:

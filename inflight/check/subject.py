@@ -58,10 +58,8 @@ class Subject:
         return {"as set": {}} | ({"fp8": FP8} if fp8 else {})
 
     def one_layer(self, **changes: Any) -> Decoder:
-        config = load_config(self.settings)
-        return build_decoder(
-            replace(config, layers=config.layers[:1]), self.kernels(**changes), RandomWeights(self.device)
-        )
+        config = load_config(self.settings).with_one_layer_each()
+        return build_decoder(config, self.kernels(**changes), RandomWeights(self.device))
 
     def seconds(self, work: Callable[[], object], kernels: AnyKernels | None = None) -> float:
         """How long `work` takes, on `kernels` or on torch. A GPU replays a graph, to leave out Python's launch time."""

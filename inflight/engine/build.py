@@ -30,8 +30,11 @@ def build_loop(
         return Loop(settings, _real_runner(settings, config, on_lost), grammars, about={"model": settings.model})
     defaults = profile.limits
     if profile.source == "fixed":
-        windows = defaults.windows if config.fallback else config.cache_layout.windows
-        defaults = replace(defaults, max_seq_len=config.max_positions, windows=windows)
+        defaults = replace(defaults, max_seq_len=config.max_positions)
+        if not config.fallback:
+            layout = config.cache_layout
+            state_tokens = layout.state_blocks(2 * layout.token_elements)  # beside a cache of 16 bits
+            defaults = replace(defaults, windows=layout.windows, state_tokens=state_tokens)
     # Special tokens and single bytes sit at the ends of a vocabulary, and words between.
     filler = range(config.vocab_size // 8, config.vocab_size // 4)
     runner = CostRunner(

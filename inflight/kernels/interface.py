@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from inflight.kernels.batch import Batch
 from inflight.kernels.quantized import Quantized
+from inflight.kernels.states import States
 
 if TYPE_CHECKING:
     import torch
@@ -106,6 +107,17 @@ class Attention:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Recurrence:
+    """One layer of gated DeltaNet. Its tensors are float32, on the device."""
+
+    layer: int  # its index among the recurrent layers
+    convolution: Tensor  # [key_heads, taps, channels]; the last tap is for the token itself
+    rates: Tensor  # [value heads]: a token decays the matrix by exp(-rate * softplus(its gate + bias))
+    biases: Tensor  # like rates
+    norm: Norm  # over each value head
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Router:
     """How a token's logits choose its experts, and weigh them."""
 
@@ -180,6 +192,10 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
         they may name any block, even one full of NaN, and no result may depend on them.
         """
 
+    def plan_states(self, batch: Batch, states: States) -> Any:
+        """Whatever `recur` needs of a step."""
+        return batch, states
+
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """[tokens] -> [tokens, width]"""
 
@@ -234,6 +250,18 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
 
     def attend(self, qkv: Tensor, attention: Attention, plan: Plan) -> Tensor:
         """The queries' attention over their sequences' cached keys and values: [tokens, heads * value_dim]."""
+
+    def recur(self, x: Tensor, gates: Tensor, layer: Recurrence, plan: Any) -> Tensor:
+        """Gated DeltaNet: [tokens, value heads * value_dim]. It updates the seats' states, and writes their copies.
+
+        For each key head in turn, x has a query, a key, its values v and as many z, and `gates` has each value head's b
+        and then each one's a. All but z and the gates pass through the convolution and SiLU. Queries and keys are made
+        unit vectors, and queries divided by sqrt(key_dim). Then each token does this with a value head's matrix S:
+
+            S *= exp(-rate * softplus(a + bias));  S += outer(key, sigmoid(b) * (v - key @ S))
+
+        and gives norm(query @ S) * silu(z). At position 0 a sequence begins from zeros, whatever its seat holds.
+        """
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
         """[rows, vocabulary] float32 -> [rows] int32. `logits` is left as it is.

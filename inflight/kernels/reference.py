@@ -22,9 +22,12 @@ from inflight.kernels.interface import (
     Kernels,
     Linear,
     Norm,
+    Recurrence,
     Router,
 )
 from inflight.kernels.quantized import dequantized
+from inflight.kernels.reference_recurrence import recur
+from inflight.kernels.states import States
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -189,6 +192,9 @@ class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
                 scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, end - start, 1)], dim=-1)
             result[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1)[..., :length], values)
         return result.flatten(1)
+
+    def recur(self, x: Tensor, gates: Tensor, layer: Recurrence, plan: tuple[Batch, States]) -> Tensor:
+        return recur(x, gates, layer, *plan)
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
         below_largest = logits - logits.amax(dim=-1, keepdim=True)

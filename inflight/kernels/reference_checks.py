@@ -10,8 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inflight.kernels.interface import Activation, AnyKernels, Attention, CacheShape, Draw, Linear, Norm, Router
+from inflight.kernels.interface import (
+    Activation,
+    AnyKernels,
+    Attention,
+    CacheShape,
+    Draw,
+    Linear,
+    Norm,
+    Recurrence,
+    Router,
+)
 from inflight.kernels.reference import ReferenceKernels, pool_memory
+from inflight.kernels.states import COPIES, COPY_TABLES, States, StateShape
 from inflight.kernels.synthetic import Span, SyntheticBatches
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -19,6 +30,7 @@ QUANTIZED_TOLERANCE = 0.15
 FEW = 256  # a size for the side of a test matrix that the kernel in question is not specialised on
 DISTINCT_EXPERTS = 7  # the others repeat them, which spares the reference memory
 TOKEN_COUNTS = 3, 19, 35  # a GPU has a kernel for up to 16 tokens, one for up to 32, and one for more
+RECURRENCE_TOLERANCE = 1e-2  # beside 16-bit activations, products of states may be in TF32
 FP8_CACHE_TOLERANCE = 3e-2  # the reference's cache is rounded too, but a near tie may go the other way
 FP8_QUERY_TOLERANCE = 0.1  # with FP8 weights too, a backend may round queries. That gives about 0.03
 
@@ -31,12 +43,20 @@ MIXED = (
     Span(0, 50),
     Span(600, 29),
 )
+# Every path of a recurrence, as steps over one text. For each seat: its span, the drafts that it replays and that it
+# has, and where it is copied. A span begins from the copy at its start, if there is one.
+RECURRENT_STEPS = (
+    ((Span(0, 75), 0, 0, 16, 56), (Span(0, 1), 0, 0, 0, 0), (Span(0, 9), 0, 0, 2, 0)),
+    ((Span(75, 5), 0, 4, 78, 0), (Span(56, 40), 0, 0, 0, 0), (Span(9, 1), 0, 0, 10, 0)),
+    ((Span(79, 3), 3, 2, 78, 0), (Span(16, 2), 0, 0, 0, 0), (Span(2, 1), 0, 0, 0, 0)),
+    ((Span(80, 1), 0, 0, 0, 0), (Span(78, 2), 0, 0, 0, 0), (Span(10, 1), 0, 0, 0, 0)),
+)
 WIDEST_WINDOW = 560  # the five still fit in it, and the chunk does not
 
 
 class ReferenceChecks:
-    def __init__(self, kernels: AnyKernels, pooled: bool = False) -> None:
-        """If `pooled`, caches get memory of their caller's, as those of several shapes do."""
+    def __init__(self, kernels: AnyKernels, pooled: int = 0) -> None:
+        """If caches lie in memory that they share with other shapes or with states, `pooled` is a block's bytes."""
         self.kernels, self.options, self._pooled = kernels, kernels.options, pooled
         self.reference = ReferenceKernels(replace(self.options, dtype=torch.float32))
         self._product_tolerance = QUANTIZED_TOLERANCE if self.options.quantization else 0
@@ -171,7 +191,8 @@ class ReferenceChecks:
 
         If the layer `borrows` another's keys and values, the step is given again with its queries alone.
         """
-        shape, batches = replace(shape, layers=2), SyntheticBatches(spans, shape.block_size, self.options.device)
+        layers = 1 if 0 < self._pooled < self.kernels.block_bytes(replace(shape, layers=2)) else 2
+        shape, batches = replace(shape, layers=layers), SyntheticBatches(spans, shape.block_size, self.options.device)
         positions, dim = max(span.cached + span.new for span in spans) + shape.block_size, shape.head_dim
         # A trained model's head norms can be large enough to blow rounding up past any tolerance.
         norms = [name for name in ("query_norm", "key_norm", "value_norm") if getattr(attention, name)]
@@ -184,9 +205,8 @@ class ReferenceChecks:
         if attention.sinks is not None:
             changes["sinks"] = 3 + self.random(shape.heads)
         # With queries and keys near 1, a scale that suits trained ones could make the softmax a maximum.
-        attention = replace(attention, layer=1, scale=min(attention.scale, 2 * dim**-0.5), **changes)
-        room = self.kernels.block_bytes(shape) + 256
-        memory = pool_memory(self.options.device, batches.blocks, room) if self._pooled else None
+        attention = replace(attention, layer=layers - 1, scale=min(attention.scale, 2 * dim**-0.5), **changes)
+        memory = pool_memory(self.options.device, batches.blocks, self._pooled) if self._pooled else None
         cache = self.kernels.allocate(shape, batches.blocks, memory)
         reference_cache = self.reference.allocate(shape, batches.blocks)
         attention = replace(attention, window=min(attention.window, WIDEST_WINDOW))
@@ -218,6 +238,42 @@ class ReferenceChecks:
         sharpness = max(attention.scale * shape.head_dim**0.5, 1)  # an error in a score grows with the score
         tolerance = FP8_QUERY_TOLERANCE * sharpness if self.options.quantization else FP8_CACHE_TOLERANCE
         return self._error(ours[:real], theirs[:real], tolerance if fp8 else 0)
+
+    def make_recurrence(self, shape: StateShape, tokens: int) -> tuple[Recurrence, Tensor, Tensor]:
+        """The last of the shape's layers, and its inputs and gates."""
+        heads = shape.key_heads * shape.group
+        layer = Recurrence(
+            layer=shape.layers - 1,
+            convolution=self.random(shape.key_heads, shape.taps, shape.channels) / 2,
+            rates=(self.random(heads) - 4).exp(),  # slow, so that a wrong state shows
+            biases=self.random(heads),
+            norm=self.make_norm(shape.value_dim, False),
+        )
+        width = shape.key_heads * shape.channels + heads * shape.value_dim
+        return layer, self.random(tokens, width), self.random(tokens, 2 * heads)
+
+    def recurrence(self, shape: StateShape, padding: int = 2) -> float:
+        """Of `recur`, over states that are NaN until written, against the reference's one pass over the text."""
+        shape, device = replace(shape, layers=2, drafts=4), self.options.device
+        layer, x, gates = self.make_recurrence(shape, 96)
+        size, copies = -(-shape.bytes // (block_bytes := 7 * 4 * shape.row)), (0, 2, 10, 16, 56, 78)
+        states = States.over(pool_memory(device, len(copies) * size, block_bytes).fill_(255), shape, 3)
+        tables = dict(zip(copies, self.random(len(copies) * size).argsort().chunk(len(copies)), strict=True))
+        theirs = self.reference.recur(x, gates, layer, (SyntheticBatches([Span(0, 96)], 16, device).step(), states))
+        states.seats.fill_(torch.nan)
+        errors, tolerance = [], 0 if self.activations == torch.float32 else RECURRENCE_TOLERANCE
+        for step in RECURRENT_STEPS:
+            batch = SyntheticBatches([span for span, *_ in step], 16, device).step(padding)
+            batch.seats[: len(step)] = torch.tensor(seats := (2, 0, 1))
+            for seat, (span, *marks) in zip(seats, step, strict=True):
+                states.marks[seat, :COPY_TABLES] = torch.tensor(marks)
+                states.marks[seat, COPY_TABLES:] = torch.cat([tables[at] for at in marks[-COPIES:]])
+                if span.cached in copies[1:]:
+                    states.restore(seat, tables[span.cached])
+            rows, plan = batch.positions, self.kernels.plan_states(batch, states)
+            ours = self.kernels.recur(self._given(x[rows]), self._given(gates[rows]), layer, plan)
+            errors.append(self._error(ours[:-padding], theirs[rows[:-padding]], tolerance))
+        return max(errors)
 
     def sample(self, vocabulary: int) -> float:
         """The number of rows that draw another token than the reference does, doubled."""

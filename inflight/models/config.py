@@ -91,6 +91,11 @@ class ModelConfig:
     def cache_layout(self) -> CacheLayout:
         return CacheLayout((kept for layer in self.layers for kept in layer.mixer.keeps), self.max_positions)
 
+    def with_one_layer_each(self) -> Self:
+        """For checks: the first layer of each kind of mixer."""
+        firsts = {type(layer.mixer): layer for layer in reversed(self.layers)}
+        return replace(self, layers=tuple(firsts.values()))
+
     def shard(self, rank: int, ranks: int) -> Self:
         """One rank's share of each layer."""
         if self.head or self.fallback:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from inflight.kernels.interface import CLAMP, SLOPE
 from inflight.models.checkpoints.values import Values
 from inflight.models.layers.attention import HEAD_NORMS, AttentionStyle
+from inflight.models.layers.deltanet import HybridStyle
 from inflight.models.layers.experts import ExpertsStyle
 from inflight.models.layers.gemma4 import read_gemma4_attention, read_gemma4_feed_forward
 from inflight.models.layers.interface import FeedForwardConfig, MixerConfig
@@ -62,6 +63,20 @@ QWEN_EXPERTS = {
     "decoder_sparse_step": 1,
     "mlp_only_layers": None,
 }
+SHARED_EXPERT = ExpertsStyle(shared="mlp.shared_expert", shared_gate="mlp.shared_expert_gate")
+QWEN3_5 = Family(
+    mixer=HybridStyle(by_head=False),
+    layer_types=("full_attention", "linear_attention"),
+    defaults={
+        **{"max_position_embeddings": 32768, "layer_types": None},
+        **{"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25},
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4},
+        **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    },
+    required={"attn_output_gate": True, "output_gate_type": "swish"},
+    norm_offset=1.0,
+)
+QWEN3_5_MOE = replace(QWEN3_5, feed_forward=SHARED_EXPERT, defaults={**QWEN3_5.defaults, "num_key_value_heads": 2})
 LOCAL_EXPERTS = {"num_local_experts": "num_experts", "intermediate_size": "moe_intermediate_size"}
 GRANITE_MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
 GRANITE = Family(defaults={"max_position_embeddings": 2048, **dict.fromkeys(GRANITE_MULTIPLIERS, 1.0)})
@@ -200,7 +215,7 @@ FAMILIES = {
                 bool(values.get("use_sliding_window")) and layer % 2 == 0 and layer < values["max_window_layers"]
             ),
         ),
-        feed_forward=ExpertsStyle(shared="mlp.shared_expert", shared_gate="mlp.shared_expert_gate"),
+        feed_forward=SHARED_EXPERT,
         spellings={"qkv_bias": "attention_bias"},
         defaults={**QWEN2.defaults, **QWEN_EXPERTS, "qkv_bias": True},
     ),
@@ -210,6 +225,15 @@ FAMILIES = {
         spellings={"num_local_experts": "num_experts"},
         defaults={**QWEN_EXPERTS, "num_key_value_heads": 4},
     ),
+    "qwen3_next": replace(
+        QWEN3_5_MOE,
+        mixer=HybridStyle(by_head=True),
+        defaults={**QWEN_EXPERTS, **QWEN3_5_MOE.defaults, "norm_topk_prob": True},
+    ),
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5_MOE,
+    "qwen3_5_moe_text": QWEN3_5_MOE,
     "mixtral": Family(
         mixer=AttentionStyle(slides=lambda values, layer: True),
         feed_forward=ExpertsStyle(),

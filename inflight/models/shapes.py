@@ -44,6 +44,16 @@ SHAPES = {
         "max_position_embeddings": 40960,
         "rope_theta": 1e6,
     },
+    "qwen3.5-9b": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "max_position_embeddings": 262144,
+        "rope_theta": 1e7,
+    },
     "gpt-oss-20b": {  # the rest is its family's default
         "model_type": "gpt_oss",
         "vocab_size": 201088,

@@ -38,7 +38,9 @@ class Stack:
 
     def kernel_errors(self, block_size: int) -> dict[str, float]:
         """Parts whose configs are equal are checked once."""
-        checks, config = ReferenceChecks(self.kernels, self.cache_layout.pooled), self.config
+        layout, config = self.cache_layout, self.config
+        room = layout.block_bytes(self.kernels, block_size) // len(layout.shapes)
+        checks = ReferenceChecks(self.kernels, room if layout.pooled else 0)
         pairs = list(zip(config.layers, self.layers, strict=True))
         feed_forwards = {described.feed_forward: layer.feed_forward for described, layer in pairs}
         mixers = {described.mixer: layer.mixer for described, layer in pairs}

@@ -124,7 +124,8 @@ class RemoteGpu(Gpu):
     launches: list = field(default_factory=list)
 
     def launch(self, kernel, grid, *arguments, **constants):
-        assert all(each.is_meta and each.is_contiguous() for each in tensors(arguments)), kernel
+        dense = (each[0] if each.dim() == 4 else each for each in tensors(arguments))  # a cache's blocks have a stride
+        assert all(each.is_meta and each.is_contiguous() for each in dense), kernel
         self.launches.append((kernel, arguments, constants))
 
 

@@ -32,7 +32,7 @@ SPANS = Span(260, 1), Span(15, 2), Span(0, 1), Span(20, 13)  # on a GPU the firs
 )
 def test_attention_matches(mode, shape, options):
     borrows = "window" in options
-    checks = ReferenceChecks(choose_kernels(device="cpu", **MODES[mode]), pooled=borrows)
+    checks = ReferenceChecks(choose_kernels(device="cpu", **MODES[mode]), pooled=16384 if borrows else 0)
     attention = Attention(layer=0, scale=0.2, rotary=SOME, **options)
     assert checks.attention(CacheShape(block_size=16, **shape), attention, SPANS, borrows=borrows) <= 1
 

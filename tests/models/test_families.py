@@ -32,6 +32,15 @@ GEMMA4_SHARED = {
     "final_logit_softcapping": 3.0,
 }
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40}
+HYBRID = {
+    **{"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 20, "linear_value_head_dim": 24},
+    "head_dim": 32,
+}
+HYBRID_EXPERTS = {
+    **{**HYBRID, "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+    **{**EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 48},
+}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
 FAMILIES = {
     "llama": ("llama", {"rope_parameters": LLAMA3}),
@@ -50,6 +59,9 @@ FAMILIES = {
         },
     ),
     "qwen3_moe": ("qwen3_moe", {**EXPERTS, "num_experts": 20, "norm_topk_prob": True, "head_dim": 32}),
+    "qwen3_next": ("qwen3_next", {**HYBRID_EXPERTS, "mlp_only_layers": [0], "linear_conv_kernel_dim": 3}),
+    "qwen3_5": ("qwen3_5_text", HYBRID | {"linear_num_value_heads": 2}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID_EXPERTS),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "granite": ("granite", {**GRANITE, "rms_norm_eps": 0.01}),
     "granitemoe": ("granitemoe", {**GRANITE, "num_local_experts": 5, "tie_word_embeddings": True}),

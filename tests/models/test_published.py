@@ -1,7 +1,5 @@
 """The ways in which the newer families are published, where those differ from a fresh `save_pretrained`."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import transformers
@@ -9,12 +7,10 @@ from safetensors.torch import load_file
 
 from inflight import LLM, SamplingParams
 from inflight.kernels.quantized import Quantized, dequantized
-from inflight.models import families
 from inflight.models.config import read_config
-from inflight.models.layers.attention import HEAD_NORMS, AttentionStyle
 from inflight.models.shapes import SHAPES
 from tests.models.checkpoints.test_checkpoints import assert_matches, assert_refused, change_config, change_tensors
-from tests.models.test_families import FAMILIES, GEMMA4_SHARED, TOKENS, VARIANTS, logits_in_steps, with_config
+from tests.models.test_families import FAMILIES, GEMMA4_SHARED, TOKENS, VARIANTS, with_config
 from tests.support import TINY, save_tiny_model
 
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -33,8 +29,11 @@ def test_experts_may_be_stacked_under_transformers_own_names(tmp_path, name):
     assert_matches(tmp_path, oracle)
 
 
-def test_deepseek_loads_from_block_fp8_and_without_its_drafting_layer(tmp_path):
-    oracle, changes = save(tmp_path, "deepseek_v3"), {"model.layers.2.eh_proj.weight": torch.ones(4, 4)}
+@pytest.mark.parametrize(
+    ("family", "drafting"), [("deepseek_v3", "model.layers.2.eh_proj.weight"), ("qwen3_next", "mtp.fc.weight")]
+)
+def test_block_fp8_loads_without_its_drafting_layer(tmp_path, family, drafting):
+    oracle, changes = save(tmp_path, family), {drafting: torch.ones(4, 4)}
     widened = {}
     for name, weight in load_file(tmp_path / "model.safetensors").items():
         if "_proj" in name:
@@ -63,6 +62,20 @@ def test_the_text_half_of_a_multimodal_checkpoint_loads(tmp_path, model_type, te
     assert_matches(tmp_path, oracle)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen3_5_loads_without_its_eyes_and_its_drafting_head(tmp_path, name):
+    """As published: a rotary embedding with sections for images, and stacked experts."""
+    rope = {"rope_theta": 1e7, "partial_rotary_factor": 0.5, "mrope_interleaved": True, "mrope_section": [3, 3, 2]}
+    text = TINY | FAMILIES[name][1] | {"rope_parameters": rope, "attn_output_gate": True, "mtp_num_hidden_layers": 1}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
+    config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=vision)
+    oracle = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    oracle.save_pretrained(tmp_path, save_original_format=False)
+    assert "model.language_model.layers.0.linear_attn.A_log" in load_file(tmp_path / "model.safetensors")
+    change_tensors(tmp_path, {"mtp.fc.weight": torch.ones(4, 4)})
+    assert_matches(tmp_path, oracle)
+
+
 @pytest.mark.parametrize("name", ["gemma4", "gemma4, experts"])
 def test_gemma4s_first_spelling_and_its_unused_tensors_are_accepted(tmp_path, name):
     oracle = save(saved := tmp_path / "saved", name)
@@ -82,6 +95,9 @@ def test_gemma4s_first_spelling_and_its_unused_tensors_are_accepted(tmp_path, na
         ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config's key 'sliding_window'"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 3}, "no full_attention layer"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5", {"linear_num_value_heads": 3}, "must divide linear_num_value_heads"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 3}, "no layer is of the type full_attention"),
     ],
 )
 def test_what_a_family_does_not_implement_is_refused_by_name(tmp_path, name, changes, words):
@@ -99,17 +115,8 @@ def test_longrope_takes_its_long_factors_when_max_seq_len_passes_the_original_wi
     assert answer.logprobs[0].value == pytest.approx(float(expected), abs=2e-4)
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
-def test_gated_attention_is_that_of_qwen3_5(tmp_path, monkeypatch, backend):
-    oracle = save_tiny_model(tmp_path, "qwen3_5_text", head_dim=32, layer_types=["full_attention"] * 2)
-    mixer = AttentionStyle(head_norms=HEAD_NORMS, gated=True, partial_rotary=True)
-    monkeypatch.setitem(families.FAMILIES, "qwen3_5_text", replace(families.QWEN2, mixer=mixer, norm_offset=1.0))
-    ours = logits_in_steps(tmp_path, backend=backend, dtype="float32")
-    torch.testing.assert_close(ours, oracle(TOKENS).logits.detach(), atol=2e-4, rtol=0)
-
-
-@pytest.mark.parametrize(("shape", "billions"), [("qwen3-30b-a3b", 30.5), ("gpt-oss-20b", 20.9)])
-def test_built_in_mixtures_have_their_published_sizes(shape, billions):
+@pytest.mark.parametrize(("shape", "billions"), [("qwen3-30b-a3b", 30.5), ("gpt-oss-20b", 20.9), ("qwen3.5-9b", 9.0)])
+def test_built_in_shapes_have_their_published_sizes(shape, billions):
     assert round(read_config(SHAPES[shape]).parameters / 1e9, 1) == billions
 
 

@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from inflight.engine.runners.memory import seats_within
 from inflight.errors import InflightError
 from inflight.models.config import ModelConfig, load_config
+from inflight.models.layers.cache import Kept
 from inflight.models.settings import ModelSettings
 from inflight.records import save
 from inflight.scheduler.settings import Limits
@@ -141,7 +143,8 @@ def computed_profile(
         model = replace(model.shard(0, ranks), vocab_size=-(-model.vocab_size // ranks))
     layout, tables = model.cache_layout, (1 if model.tied else 2) * model.width * model.vocab_size
     free = 0.9 * gpu.memory - 2 * tables - deployment.weight_bytes * (model.parameters - tables)
-    cache_tokens = int(free / (deployment.cache_bytes * layout.token_elements))
+    seats = seats_within(AMPLE.max_batch_size, int(free), state_bytes := layout.state_bytes())
+    cache_tokens = int((free - seats * state_bytes) / (deployment.cache_bytes * layout.token_elements))
     if cache_tokens < AMPLE.block_size:
         raise InflightError(f"The weights of {name} leave no memory for a KV cache: choose a larger GPU, or --tp-size.")
     least, known = _least_costs(model, gpu, deployment), _shape("llama-3.1-8b")
@@ -154,6 +157,9 @@ def computed_profile(
         slower = {term: cost / theirs[term] for term, cost in least.items()}
         slower |= {"step": len(model.layers) / len(known.layers), "shared_read": slower["context_pair"]}
         costs = Costs(**{term: measured[term] * factor for term, factor in slower.items()})
+    # A sequence's state is read and written in each step, at the rate at which a cache is read.
+    moving = 2 * state_bytes / gpu.bytes_per_s * costs.generation_read / least["generation_read"]
+    costs = replace(costs, generating=costs.generating + moving, context=costs.context + moving)
     if ranks > 1:  # a layer sums over the ranks twice, and in a ring each sends 2 (ranks - 1) / ranks of a 16-bit row
         sums, sent = 2 * len(model.layers), 2 * (ranks - 1) / ranks * 2 * model.width
         sending = sums * sent / (LINK_EFFICIENCY * gpu.link_bytes_per_s)
@@ -166,6 +172,8 @@ def computed_profile(
         chosen_experts=each * (model.used_parameters() - dense),
     )
     limits = replace(AMPLE, max_seq_len=model.max_positions, kv_cache_tokens=cache_tokens, windows=layout.windows)
+    state_tokens = layout.state_blocks(deployment.cache_bytes * layout.token_elements)
+    limits = replace(limits, max_batch_size=seats, state_tokens=state_tokens)
     return Profile(name=name, source="computed", costs=costs, limits=limits, token_bytes=token_bytes)
 
 
@@ -177,7 +185,8 @@ def _least_costs(model: ModelConfig, gpu: GpuSpec, deployment: Deployment) -> di
     """At the GPU's peak rates."""
     head = model.width * model.vocab_size
     mixers = [layer.mixer for layer in model.layers]
-    kv_bytes = sum(4 * kept.shape.kv_heads * kept.shape.head_dim for mixer in mixers for kept in mixer.keeps)
+    shapes = [kept.shape for mixer in mixers for kept in mixer.keeps if isinstance(kept, Kept)]
+    kv_bytes = sum(4 * shape.kv_heads * shape.head_dim for shape in shapes)
     return {
         "weights": (deployment.weight_bytes * model.used_parameters(0) + 2 * head) / gpu.bytes_per_s,
         "token": deployment.weight_bytes * model.used_parameters() / gpu.flops,

@@ -13,6 +13,7 @@ from inflight.engine.drafters.loading import load_drafter
 from inflight.engine.forward.device import Action, Device, open_device
 from inflight.engine.forward.graphs import Graphs, buckets_for
 from inflight.engine.forward.inputs import BatchInputs, Entries, Held, Inputs, TableChanges
+from inflight.engine.forward.states import StateInputs
 from inflight.engine.runners.interface import ReadDrafts
 from inflight.engine.runners.memory import cpu_ceiling, default_limits, fit_cache
 from inflight.engine.runners.selftest import verify_kernels
@@ -27,6 +28,7 @@ from inflight.models.layers.cache import CacheSize
 from inflight.models.loading import load_generator
 from inflight.models.settings import ModelSettings
 from inflight.scheduler.settings import Limits, SchedulingSettings
+from inflight.scheduler.speculation import LONGEST
 from inflight.scheduler.step import Step, StepResult
 
 CPU_WARMUP_TOKENS, CPU_WARMUP_SEATS = 24, 2  # enough to load every kernel
@@ -65,11 +67,10 @@ class ModelRunner:
         self._memory_share = scheduling.gpu_memory_utilization if isinstance(scheduling, ModelSettings) else 1
         self._sampled: tuple[Launched, Action] | None = None
         self._graphs: Graphs | None = None
+        self._most_drafts = LONGEST if scheduling.speculate else 0
         try:
             with self.device.active():
-                self.limits = self._size(scheduling)
-                # The most that the budgets may be raised to while serving.
-                self.ceiling = self.limits if self.device.is_gpu else cpu_ceiling(self.limits)
+                self.limits, self.ceiling = self._size(scheduling)
                 self._set_up(self.ceiling, buckets_for(self.limits.max_num_tokens))
         except torch.OutOfMemoryError as error:
             raise InflightError(
@@ -77,21 +78,29 @@ class ModelRunner:
                 "lower --max-num-tokens or --max-batch-size, or use --quantization fp8."
             ) from error
 
-    def _size(self, scheduling: SchedulingSettings) -> Limits:
-        model, gpu = self.model, self.device.is_gpu
+    def _size(self, scheduling: SchedulingSettings) -> tuple[Limits, Limits]:
+        """The limits, and the most that the budgets may be raised to while serving."""
+        model, layout, gpu = self.model, self.model.cache_layout, self.device.is_gpu
         block_size = scheduling.block_size or model.kernels.block_size
-        defaults = default_limits(gpu, self._free_memory(), model.max_positions, block_size)
-        wanted = scheduling.limits(replace(defaults, windows=model.cache_layout.windows))
+        state_bytes = self._largest(layout.state_bytes(self._most_drafts))
+        defaults = default_limits(gpu, self._free_memory(), model.max_positions, block_size, state_bytes)
+        wanted = scheduling.limits(replace(defaults, windows=layout.windows))
+        state_blocks = layout.state_blocks(layout.block_bytes(model.kernels, wanted.block_size), self._most_drafts)
+        wanted = replace(wanted, state_tokens=self._largest(state_blocks) * wanted.block_size)
         if self.device.torch_device.type == "cuda":
             verify_kernels(model.kernel_errors(wanted.block_size))
         free = self._free_at_peak(wanted) if gpu else self._free_memory()
-        return fit_cache(scheduling, wanted, self._block_bytes(wanted.block_size), free, gpu)
-
-    # Ranks override these three, to agree with each other.
+        block_bytes = self._largest(self._block_bytes(wanted.block_size))
+        limits = fit_cache(scheduling, wanted, block_bytes, free, gpu, state_bytes)
+        return limits, limits if gpu else cpu_ceiling(limits, defaults.max_batch_size)
 
     def _free_memory(self) -> int:
+        """Ranks override this, `_largest` and `_draw_function`, to agree with each other."""
         free = self.device.free_memory()
         return min(free, self.device.left_of(self._memory_share)) if self._memory_share < 1 else free
+
+    def _largest(self, size: int) -> int:
+        return size
 
     def _block_bytes(self, block_size: int) -> int:
         kernels, layout = self.model.kernels, self.model.cache_layout
@@ -108,14 +117,16 @@ class ModelRunner:
         self._set_up(replace(limits, kv_cache_tokens=limits.block_size), buckets_for(limits.max_num_tokens)[-1:])
         free = self._free_memory()
         self._graphs = self._speculation = None
-        del self._cache, self._inputs, self._sampler
+        del self._cache, self._states, self._inputs, self._sampler
         self.device.release()
         return free
 
     def _set_up(self, limits: Limits, buckets: Sequence[int]) -> None:
         model, device = self.model, self.device
         tokens, seats, vocabulary = limits.max_num_tokens, limits.max_batch_size, model.vocab_size
-        self._cache = model.cache_layout.allocate(model.kernels, CacheSize(limits.block_size, limits.blocks, seats))
+        size = CacheSize(limits.block_size, limits.blocks, seats, self._most_drafts)
+        self._cache = model.cache_layout.allocate(model.kernels, size)
+        self._states = StateInputs(device, self._cache[-1]) if limits.state_tokens else None
         self._inputs = Inputs(limits, device.torch_device)
         self._sampler = Sampler(device, model, self._draw_function(), seats)
         if self._drafting:
@@ -158,6 +169,8 @@ class ModelRunner:
                 self._fill_last_tokens(step, inputs.batch)
             if self._speculation and drafted:
                 self._speculation.fill(drafted, entries, inputs.batch)
+            if self._states:
+                self._states.update(step, entries, inputs.batch)
             hidden, states = self._graphs.run(inputs.batch) if self._graphs else self._forward(inputs.batch), None
             output_rows = inputs.batch.output_rows
             if self._forward_with_states:

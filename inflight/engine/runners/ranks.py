@@ -48,9 +48,9 @@ class RankRunner(ModelRunner):
         least = min(self._group.numbers(super()._free_memory()))
         return least if self.device.is_gpu else least // self._group.size
 
-    def _block_bytes(self, block_size: int) -> int:
-        """The largest of any rank, since all must hold as many blocks."""
-        return max(self._group.numbers(super()._block_bytes(block_size)))
+    def _largest(self, size: int) -> int:
+        """Of any rank, since all must hold as many blocks and seats."""
+        return max(self._group.numbers(size))
 
     def _draw_function(self) -> Callable[[Tensor, Draw], Tensor]:
         """All take the first rank's choice, since GPUs that rounded differently would go on with different texts."""

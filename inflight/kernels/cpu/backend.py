@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import wraps
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -16,6 +16,7 @@ from inflight.kernels.batch import Batch
 from inflight.kernels.cpu.attention.attend import plan_tiles
 from inflight.kernels.cpu.attention.cache import MAX_HEAD_DIM, PanelCache, block_shape
 from inflight.kernels.cpu.logprobs import score_rows
+from inflight.kernels.cpu.primitives.jit import address_of
 from inflight.kernels.cpu.primitives.jobs import (
     Attending,
     Combining,
@@ -24,9 +25,11 @@ from inflight.kernels.cpu.primitives.jobs import (
     NormJob,
     Paging,
     Projection,
+    Recurring,
     Routing,
     Scaling,
     Scratch,
+    StateStep,
     Writing,
     encode,
 )
@@ -41,14 +44,26 @@ from inflight.kernels.cpu.products.packing import PackedMatrix
 from inflight.kernels.cpu.products.panel import TEN_BITS
 from inflight.kernels.cpu.program import Bytes, Job, as_bytes, assemble, run
 from inflight.kernels.cpu.recording import Recording
+from inflight.kernels.cpu.recurrence import MAX_CHANNELS, RUN, recur_cells
 from inflight.kernels.cpu.sampling import sample_rows
-from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm, Router
+from inflight.kernels.interface import (
+    Attention,
+    CacheShape,
+    Draw,
+    KernelOptions,
+    Kernels,
+    Linear,
+    Norm,
+    Recurrence,
+    Router,
+)
+from inflight.kernels.states import States
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class CpuPlan(NamedTuple):
-    shape: CacheShape
+    shape: Any  # a `CacheShape` or a `StateShape`
     paging: bytes
     referred_to: object  # what must outlive the addresses in `paging`
 
@@ -137,6 +152,15 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
         plan = CpuPlan(shape, encode(paging), (batch, cache, tiles, offsets))
         cache.clear_new_blocks(slots.numpy(), plan.paging, self._team)
         return plan
+
+    def plan_states(self, batch: Batch, states: States) -> CpuPlan:
+        shape, seats, pool, marks = states
+        if shape.channels + 2 * shape.group > MAX_CHANNELS or shape.drafts > RUN:
+            raise InflightError("The cpu backend has no recurrent heads this large: use --backend reference.")
+        addresses = (each.data_ptr() for each in (batch.query_starts, batch.lengths, batch.seats, seats, pool, marks))
+        sizes = len(batch.seats), seats.shape[1], pool.shape[1], marks.shape[1]
+        named = (getattr(shape, name) for name in StateStep._fields[StateStep._fields.index("key_heads") :])
+        return CpuPlan(shape, encode(StateStep._make((*addresses, *sizes, *named))), (batch, states))
 
     def replay(
         self, layers: Callable[[Tensor, Sequence[CpuPlan]], tuple[Tensor, ...]], x: Tensor, plans: Sequence[CpuPlan]
@@ -245,6 +269,14 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
         self._do(qkv, Attending._make((*place, *scoring, result.data_ptr())), plan.paging)
         return result
 
+    @recordable
+    def recur(self, x: Tensor, gates: Tensor, layer: Recurrence, plan: CpuPlan) -> Tensor:
+        result = self._empty(x, plan.shape.key_heads * plan.shape.group * plan.shape.value_dim)
+        given = address_of(recur_cells), self._paging_offset(plan), x.data_ptr(), _address(gates), layer.layer
+        weights = _address(layer.convolution), _address(layer.rates), _address(layer.biases), _norm_job(layer.norm)
+        self._do(x, Recurring(*given, *weights, result.data_ptr()), plan.paging)
+        return result
+
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
         scratch, chosen = (self._team.size, logits.shape[1]), np.empty(len(logits), np.int32)
         fields = draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.uniform
@@ -277,7 +309,8 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
 
     def _paging_offset(self, plan: CpuPlan) -> int:
         """A replay is given the pagings of all the cache groups, and a single call only its own."""
-        return list(map(id, self._recording.plans)).index(id(plan)) * len(plan.paging) if self._recording else 0
+        before = takewhile(lambda each: each is not plan, self._recording.plans if self._recording else ())
+        return sum(len(each.paging) for each in before)
 
     def _empty(self, like: Tensor, width: int) -> Tensor:
         rows = like.shape[0]

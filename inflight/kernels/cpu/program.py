@@ -15,6 +15,7 @@ from inflight.kernels.cpu.primitives.jobs import (
     Normalization,
     Paging,
     Projection,
+    Recurring,
     Routing,
     Scaling,
     Scratch,
@@ -22,15 +23,15 @@ from inflight.kernels.cpu.primitives.jobs import (
     decode,
     encode,
 )
-from inflight.kernels.cpu.primitives.pointers import at, on_stack, per_word, pointer, start_of
-from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel
+from inflight.kernels.cpu.primitives.pointers import address, at, on_stack, per_word, pointer, start_of
+from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel, share_out
 from inflight.kernels.cpu.products.experts import combine_rows, gather_pairs, route_rows, sort_pairs
 from inflight.kernels.cpu.products.linear import multiply_rows
 from inflight.kernels.cpu.products.operands import normalize_rows, padded, prepare_rows, scale_rows
 
-Job = Projection | Normalization | Writing | Attending | Routing | Combining | Scaling
+Job = Projection | Normalization | Writing | Attending | Routing | Combining | Scaling | Recurring
 CODES = {kind: code for code, kind in enumerate(get_args(Job))}
-PROJECTING, NORMALIZING, WRITING, ATTENDING, ROUTING, COMBINING, SCALING = CODES.values()
+PROJECTING, NORMALIZING, WRITING, ATTENDING, ROUTING, COMBINING, SCALING, RECURRING = CODES.values()
 JOB_BYTES = 320
 SERIAL_ROWS = 8  # one thread prepares this many rows sooner than a second thread would start
 Bytes = NDArray[np.uint8]
@@ -81,6 +82,10 @@ def run(
             in_parallel(team, combine_rows, few, (rows, decode(job, Combining)))
         elif code == SCALING:
             in_parallel(team, scale_rows, few, (rows, decode(job, Scaling)))
+        elif code == RECURRING:
+            recurring, shared = decode(job, Recurring), on_stack(3, np.int64)
+            shared[0], shared[1], shared[2] = 0, address(job), address(start_of(encoded_pagings)) + recurring.step
+            share_out(team, threads, recurring.function, address(shared))
         elif code == NORMALIZING:
             in_parallel(team, normalize_rows, few, (rows, decode(job, Normalization)))
         else:

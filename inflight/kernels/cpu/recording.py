@@ -24,7 +24,7 @@ class Recording(TorchFunctionMode):
     While this is entered, a torch operation outside a kernel raises, since a replay would leave it out.
     """
 
-    def __init__(self, plans: Sequence[object]) -> None:
+    def __init__(self, plans: Sequence[Any]) -> None:
         super().__init__()
         self.plans = plans
         self.jobs: list[Job] = []

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from inflight.errors import InflightError
 from inflight.kernels.batch import Batch
-from inflight.kernels.gpu import experts
+from inflight.kernels.gpu import experts, recurrence
 from inflight.kernels.gpu.attention import attend, merge
 from inflight.kernels.gpu.cache import GpuCache, write_kv
 from inflight.kernels.gpu.device import Gpu, find_gpu
@@ -21,9 +21,20 @@ from inflight.kernels.gpu.plan import AttentionPlanner
 from inflight.kernels.gpu.rows import ScaledRows, activate, norm_rows
 from inflight.kernels.gpu.sampling import sample
 from inflight.kernels.gpu.tiles import product_tile
-from inflight.kernels.interface import Attention, CacheShape, Draw, KernelOptions, Kernels, Linear, Norm, Router
+from inflight.kernels.interface import (
+    Attention,
+    CacheShape,
+    Draw,
+    KernelOptions,
+    Kernels,
+    Linear,
+    Norm,
+    Recurrence,
+    Router,
+)
 from inflight.kernels.quantized import dequantized
 from inflight.kernels.reference import view_blocks
+from inflight.kernels.states import States
 
 
 class TritonPlan(NamedTuple):
@@ -137,6 +148,12 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
 
     def combine(self, x: Tensor, routes: experts.GpuRoutes) -> Tensor:
         return experts.combine(self.gpu, x, routes)
+
+    def plan_states(self, batch: Batch, states: States) -> recurrence.StatePlan:
+        return recurrence.plan_states(batch, states, self.options)
+
+    def recur(self, x: Tensor, gates: Tensor, layer: Recurrence, plan: recurrence.StatePlan) -> Tensor:
+        return recurrence.recur(self.gpu, x, gates, layer, plan)
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
         return sample(self.gpu, logits, draw)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from inflight.kernels.gpu.cache import GpuCache
 from inflight.kernels.gpu.device import Gpu
 from inflight.kernels.interface import Attention, CacheShape, KernelOptions
 from inflight.kernels.reference import split_heads
+from inflight.kernels.states import States
 
 VERSION_2_BLOCK = 256
 
@@ -53,6 +55,9 @@ class FlashKernels(TritonKernels):
         return TritonPlan(
             batch, cache, group, {"block_table": tables, "cu_seqlens_k": key_starts, "max_seqlen_k": longest}
         )
+
+    def plan_states(self, batch: Batch, states: States) -> NoReturn:
+        raise InflightError("flash-attn cannot share its blocks with a recurrent model's states: use --backend triton.")
 
     def attend(self, qkv: Tensor, attention: Attention, plan: TritonPlan) -> Tensor:
         if attention.sinks is not None:

@@ -26,10 +26,11 @@ RENAMED = {
     ".output_linear.weight": ".experts.down_proj",
     ".router.layer.": ".router.",
 }
-# Buffers that old checkpoints saved, scales for activations (we find our own), and what sees images or hears sound.
+# Buffers that old checkpoints saved, scales for activations (we find our own), what sees images or hears sound,
+# and Qwen's head for drafts.
 UNUSED = re.compile(
     r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|position_ids$|\.(input|activation|k|v|kv)_scale$"
-    r"|^(vision_tower|vision_embedder|multi_modal_projector|audio_tower|embed_vision|embed_audio|mtp)\."
+    r"|^(vision_tower|vision_embedder|multi_modal_projector|audio_tower|embed_vision|embed_audio|visual|mtp)\."
 )
 TEAR_COLUMNS = 16  # even in a sparse matrix, so many zeros lie under so many other values once in 4 billion rows
 

@@ -227,4 +227,5 @@ class SelfAttention(Mixer):
         queries, keys = config.heads.size * config.head_dim, 0 if config.borrows else shape.kv_heads * config.head_dim
         qkv = checks.layer(queries + 2 * keys, config.width, biased=config.biased or config.style.qkv_bias)
         out = checks.layer(config.width, queries, biased=config.out_biased)
-        return {"windowed attention" if config.window else "attention": error, "linear": max(qkv, out)}
+        gate = checks.layer(queries, config.width, activation="sigmoid") if self.gate else 0
+        return {"windowed attention" if config.window else "attention": error, "linear": max(qkv, out, gate)}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from inflight.kernels.interface import Norm
-from inflight.models.layers.cache import Kept
+from inflight.models.layers.cache import Kept, KeptState
 from inflight.models.layers.linear import ForwardPass, Stream
 
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ class PartConfig(Protocol):
 
 class MixerConfig(PartConfig, Protocol):
     @property
-    def keeps(self) -> Sequence[Kept]:
-        """What it needs of the paged cache."""
+    def keeps(self) -> Sequence[Kept | KeptState]:
+        """What it needs of the cache."""
 
     @property
     def max_positions(self) -> int | None:

@@ -68,7 +68,7 @@ class ForwardPass(NamedTuple):
 
     kernels: AnyKernels
     ranks: RankGroup
-    plans: Sequence[Any]  # the backend's, for each cache group
+    plans: Sequence[Any]  # the backend's, for each cache group, and then for the states if there are any
     layer_inputs: Tensor | None = None  # begins with those of `LayerInputs`, if the model has them
 
     def linear(self, x: Tensor, layer: Dense, addend: Tensor | None = None) -> Tensor:

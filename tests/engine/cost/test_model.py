@@ -14,9 +14,11 @@ from inflight.cli.main import app
 from inflight.engine.build import LoopSettings, build_loop
 from inflight.engine.cost import fit
 from inflight.engine.cost.fit import fit_costs
-from inflight.engine.cost.model import MEASURED, MEASURED_FP8, Costs, Profile, load_profile
+from inflight.engine.cost.model import GPUS, MEASURED, MEASURED_FP8, Costs, Profile, computed_profile, load_profile
 from inflight.engine.cost.runner import CostRunner, VirtualClock
 from inflight.engine.loop import Grammars, Loop
+from inflight.models.config import load_config
+from inflight.models.settings import ModelSettings
 from inflight.scheduler.request import Request
 from inflight.scheduler.step_time import Work
 from tests.scheduler.harness import drain, run_rows, tokens_of
@@ -246,3 +248,12 @@ def test_filler_is_in_the_vocabulary_has_logprobs_and_obeys_a_grammar(tiny_model
     assert tokens_of(updates, "bound") == [7] * 9
     assert all(3 <= each.tokens[0] < 300 and len(each.logprobs[0].top) == 2 for each in free)
     assert (len(free), len(free[0].prompt_logprobs)) == (3, 19)
+
+
+def test_a_recurrent_models_profile_pays_for_its_states():
+    config = load_config(ModelSettings(model="qwen3.5-9b", random_weights=True))
+    profile, state = computed_profile("", config, GPUS["h100"], 1), 24 * 32 * 128 * 128 * 4
+    limits, token = profile.limits, 8 * 2 * 4 * 256 * 2
+    assert profile.costs.generating == pytest.approx(2 * state / 3.35e12, rel=0.15)
+    assert limits.state_tokens == pytest.approx(state / token, rel=0.1)
+    assert 40e9 < limits.max_batch_size * state + limits.kv_cache_tokens * token < 0.9 * 80 * 2**30 - 17.9e9

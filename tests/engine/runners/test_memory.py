@@ -7,10 +7,10 @@ from inflight.scheduler.settings import SchedulingSettings
 BLOCK_BYTES = 1 << 21  # 16 tokens of Llama 3.1 8B, so a GiB is 8,192 tokens
 
 
-def fit(free, window=8192, gpu=False, **settings):
+def fit(free, window=8192, gpu=False, state_bytes=0, **settings):
     settings = SchedulingSettings(**settings)
-    wanted = settings.limits(default_limits(gpu, free * GIB, window, 16))
-    return fit_cache(settings, wanted, BLOCK_BYTES, free * GIB, gpu)
+    wanted = settings.limits(default_limits(gpu, free * GIB, window, 16, state_bytes))
+    return fit_cache(settings, wanted, BLOCK_BYTES, free * GIB, gpu, state_bytes)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,14 @@ def test_the_users_size_is_kept_or_refused():
         fit(4, window=131072, max_seq_len=131072)
     with pytest.raises(InflightError, match="Free some memory"):
         fit(0)
+
+
+def test_a_recurrent_models_states_bound_the_seats_and_leave_the_cache_less():
+    limits = fit(10, window=131072, state_bytes=GIB // 8)
+    assert (limits.max_batch_size, limits.kv_cache_tokens) == (32, 44224)  # nine tenths of the 6 GiB left
+    assert fit(60, gpu=True, state_bytes=GIB // 8).max_batch_size == 192
+    with pytest.raises(InflightError, match="memory for 79 sequences at once: lower --max-batch-size"):
+        fit(10, state_bytes=GIB // 8, max_batch_size=80)
 
 
 def test_more_seats_than_memory_holds_are_refused():

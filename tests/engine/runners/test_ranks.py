@@ -53,7 +53,7 @@ def test_shards_give_the_logits_of_transformers(tmp_path, name, size):
     with ThreadPoolExecutor(size) as threads:
         for each in threads.map(logits, shards):
             torch.testing.assert_close(each, expected, atol=2e-4, rtol=1e-4)
-    assert sum(model.config.layers[0].mixer.heads.size for model in shards) == 6
+    assert sum(model.cache_layout.shapes[0].heads for model in shards) == 6
 
 
 def test_what_cannot_be_split_is_refused_by_name(tiny_model):

@@ -34,15 +34,24 @@ helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapp
 inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], callback: bool = False) -> Any:
     """A function that Python calls: its machine code is kept on disk."""
     users_choice, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE)
     try:
-        compiled = numba.njit(function, nogil=True, cache=_can_keep(), error_model="numpy", no_cfunc_wrapper=True)
+        compiled = numba.njit(
+            function, nogil=True, cache=_can_keep(), error_model="numpy", no_cfunc_wrapper=not callback
+        )
     finally:
         numba.config.CACHE_DIR = users_choice
     compiled.compile = partial(_compile_in_turn, compiled.compile, compiled.stats.cache_path, function.__name__)
     return compiled
+
+
+@cache
+def address_of(function: Callable[[int, int], None]) -> int:
+    """Compile a function apart from the kernel that will give it to `share_out`, and return where its code is."""
+    compiled = kernel(function, callback=True).get_compile_result(numba.void(numba.intp, numba.intp))
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
 
 
 @cache

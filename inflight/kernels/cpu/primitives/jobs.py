@@ -154,6 +154,46 @@ class Paging(NamedTuple):
     offsets: Address  # of each sequence's panels in the cache, the last one repeated for loops that look ahead
 
 
+class Recurring(NamedTuple):
+    """See `Kernels.recur`."""
+
+    function: Address  # `recur_cells`, which is compiled only for a model that needs it
+    step: int  # where its `StateStep` begins among the step's pagings, in bytes
+    x: Address
+    gates: Address
+    layer: int
+    convolution: Address
+    rates: Address
+    biases: Address
+    norm: NormJob
+    result: Address
+
+
+class StateStep(NamedTuple):
+    """A step's view of the `States`."""
+
+    query_starts: Address
+    lengths: Address
+    seats: Address
+    states: Address
+    pool: Address
+    marks: Address
+    sequences: int
+    seat_rows: int
+    block_rows: int
+    marks_width: int
+    # As in `StateShape`:
+    key_heads: int
+    group: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    channels: int
+    ring: int
+    row: int
+    cell_rows: int
+
+
 def encode(job: Any) -> bytes:
     """Eight bytes a field."""
     return b"".join(

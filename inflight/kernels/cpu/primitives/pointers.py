@@ -52,6 +52,11 @@ def pointer(typing: Any, address: Any, element: Any) -> Any:
 
 
 @intrinsic
+def address(typing: Any, start: Any) -> Any:
+    return types.intp(start), lambda context, builder, _, args: builder.ptrtoint(args[0], cgutils.intp_t)
+
+
+@intrinsic
 def start_of(typing: Any, array: Any) -> Any:
     """A pointer to an array that the caller keeps alive."""
     return types.CPointer(array.dtype)(

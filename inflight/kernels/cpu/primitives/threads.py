@@ -97,7 +97,7 @@ def _serve(mailboxes: Mailboxes, part: int, patience: int) -> None:
 
 
 @helper
-def _share_out(mailboxes: Pointer, parts: int, function: int, data: int) -> None:
+def share_out(mailboxes: Pointer, parts: int, function: int, data: int) -> None:
     for part in range(1, parts):
         mailbox = at(mailboxes, part * MAILBOX_WORDS)
         mailbox[FUNCTION], mailbox[DATA] = function, data
@@ -172,16 +172,16 @@ def _call_part(typing: Any, function: Any, part: Any, data: Any) -> Any:
 def in_parallel(typing: Any, mailboxes: Any, work: Any, parts: Any, job: Any) -> Any:
     """Call `work(part, parts, *job)` for each part, and wait for all. There must be a mailbox for each."""
     work_signature = typing.resolve_function_type(work, (types.intp, types.intp, *job), {})
-    sharing = typing.resolve_function_type(types.Dispatcher(_share_out), (mailboxes, *[types.intp] * 3), {})
+    sharing = typing.resolve_function_type(types.Dispatcher(share_out), (mailboxes, *[types.intp] * 3), {})
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        compiled, share_out = work.dispatcher.overloads[work_signature.args], _share_out.overloads[sharing.args]
-        context.add_linking_libs([compiled.library, share_out.library])
+        compiled, sharer = work.dispatcher.overloads[work_signature.args], share_out.overloads[sharing.args]
+        context.add_linking_libs([compiled.library, sharer.library])
         shared = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, args[2:]))
         addresses = (
             builder.ptrtoint(each, Index) for each in (_emit_part(context, builder.module, compiled, shared), shared)
         )
-        context.call_internal(builder, share_out.fndesc, sharing, (args[0], args[2], *addresses))
+        context.call_internal(builder, sharer.fndesc, sharing, (args[0], args[2], *addresses))
 
     return types.void(mailboxes, work, types.intp, job), emit
 
