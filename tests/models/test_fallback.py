@@ -5,9 +5,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from inflight import LLM, InflightError, SamplingParams
+from inflight.engine.forward import graphs
+from inflight.engine.runners.model import ModelRunner
+from inflight.kernels.reference import ReferenceKernels
 from inflight.models.fallback.modes import CaptureSurvey
 from inflight.models.loading import load_generator
 from inflight.models.settings import ModelSettings
+from inflight.scheduler.settings import SchedulingSettings
+from tests.engine.runners.test_gpu import assert_like_the_reference, requests
+from tests.engine.stand_ins import Lagging
 from tests.models.census import PARAMS, PROMPT, PROMPTS, TOLERANCE, largest_error, save_small
 from tests.models.test_families import with_config
 
@@ -64,6 +70,36 @@ def test_it_runs_on_each_backend_and_says_so(neox, caplog, settings, tolerance):
     outputs = llm.generate([PROMPT[:5] * 4], SamplingParams(max_tokens=2, temperature=0, logprobs=0))
     assert largest_error(neox[1], outputs) < tolerance
     assert "This gpt_neox model runs through transformers, for up to 512 tokens" in caplog.text
+
+
+def test_its_steps_can_be_padded_into_graphs_and_overlapped(tiny_model, monkeypatch):
+    monkeypatch.setattr(graphs, "BUCKETS", (1, 4, 16))
+    monkeypatch.setattr(ReferenceKernels, "capturable", True)
+    model = load(tiny_model, model_impl="transformers", backend="reference", dtype="float32")
+    settings = SchedulingSettings(kv_cache_tokens=1024, max_num_tokens=16)
+    runner = ModelRunner(model, settings, Lagging())
+    assert_like_the_reference(runner, settings, tiny_model, requests(24, 12, (1, 12), prefix=9))
+
+
+def test_a_gpu_would_check_its_kernels_and_be_told_of_layers_that_wait(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(ReferenceKernels, "capturable", True)
+    save_small(tmp_path, "olmoe", num_hidden_layers=1, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    model = load(tmp_path, backend="reference", dtype="float32", random_weights=True)
+    assert "CUDA graphs are off" in caplog.text and not model.kernels.capturable
+    errors = model.kernel_errors(16)
+    assert errors.keys() == {"experts", "linear", "sample", "attention"} and max(errors.values()) < 1
+
+
+def test_fp8_weights_are_scaled(tmp_path):
+    oracle, name = save_small(tmp_path, "phi", num_hidden_layers=1), "model.layers.0.mlp.fc1.weight"
+    tensors = {key: each.clone() for key, each in oracle.state_dict().items()}
+    scales = 2.0 ** -torch.randint(6, 10, (256, 1))
+    tensors |= {name: (tensors[name] / scales).to(torch.float8_e4m3fn), f"{name}_scale": scales}
+    oracle.state_dict()[name].copy_(tensors[name].float() * scales)
+    oracle.config.quantization_config = {"quant_method": "fp8"}
+    oracle.config.save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert largest_error(oracle, LLM(tmp_path, dtype="float32").generate([PROMPT], PARAMS)) < TOLERANCE
 
 
 def test_a_native_family_leaves_to_it_what_it_lacks(tmp_path, caplog):

@@ -50,6 +50,8 @@ def read_pretrained(stored: Values, folder: Path | None, encoders: list[str]) ->
         config = auto.from_pretrained(folder, trust_remote_code=False) if folder else auto.for_model(**stored)
         if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - set(LAYER_TYPES):
             raise InflightError(f"its {min(others)} layers keep state that the fallback does not hold")
+    for each in config, config.get_text_config():
+        vars(each).pop("quantization_config", None)  # we read the weights, and transformers' quantizers must not run
     return config
 
 
