@@ -32,11 +32,11 @@ def recur(x: Tensor, gates: Tensor, layer: Recurrence, batch: Batch, states: Sta
         ring = ring[:, : shape.ring * given.shape[2]].unflatten(1, (shape.ring, -1)).transpose(0, 1)
         positions = torch.arange(first - replayed - shape.taps + 1, length, device=x.device)
         inputs = torch.cat([ring[positions[: -(end - start)] % shape.ring], given[start:end]])
-        begin = first - replayed
+        begin, after = first - replayed, matrices
         cuts = {*range(begin, sure, RUN), *(at for at in copy_at if begin < at < sure), first, sure, length}
         for low, high in pairwise(sorted(cuts)):
             seen = slice(low - begin, high - begin + shape.taps - 1)
-            read, after = _delta_rule(inputs[seen], matrices, layer, shape)
+            read, after = _delta_rule(inputs[seen], after, layer, shape)
             ring[positions[seen][-shape.ring :] % shape.ring] = inputs[seen][-shape.ring :]
             if low >= first:
                 result[start + low - first : start + high - first] = read

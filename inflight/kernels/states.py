@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 # The columns of `States.marks`.
 REPLAYED = 0  # the last step's accepted drafts, which the state has yet to take in
-DRAFTS = 1  # this step's, which get results and leave the state as it is
+DRAFTS = 1  # the last tokens, which leave the state as it is. In a drafter, they may begin among the replayed
 COPY_AT = 2  # the positions at which to copy the state, or 0
 COPIES = 2  # as many as the scheduler plans for a sequence in one step
 COPY_TABLES = COPY_AT + COPIES  # then the blocks of each copy

@@ -45,8 +45,6 @@ def read_drafter(name: str, target: ModelConfig) -> Callable[[Decoder], DraftMet
             + ("is an encoder" if config.head else "has another tokenizer")
             + ": give --speculate a smaller model of the same family."
         )
-    if config.cache_layout.state:
-        raise InflightError(f"{name} has recurrent layers, which a drafter cannot have: use --speculate ngram.")
     return partial(_small_model, config)
 
 

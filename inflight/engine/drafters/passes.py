@@ -12,9 +12,13 @@ from inflight.engine.drafters.interface import Drafter, Proposal, Workspace
 from inflight.engine.forward.device import Array
 from inflight.engine.forward.graphs import Graphs
 from inflight.engine.forward.inputs import BatchInputs, Entries
+from inflight.engine.forward.states import StateInputs
 from inflight.kernels.batch import Batch
+from inflight.kernels.reference import pool_memory
+from inflight.kernels.states import States
 from inflight.models.layers.cache import KVCache
 from inflight.models.stack import Stack
+from inflight.scheduler.speculation import LONGEST
 from inflight.scheduler.step import Step
 
 # The drafter's own probability of all its drafts so far. Below it, one more is seldom accepted, and not worth a pass.
@@ -34,6 +38,14 @@ class ModelDrafter(Drafter, ABC):
             model.kernels.allocate(replace(shape, block_size=limits.block_size), blocks)
             for shape in model.cache_layout.shapes
         ]
+        self._recurrent, self._longest = None, LONGEST
+        if state := model.cache_layout.state:  # it keeps no copies, so a single block stands for their pool
+            state = replace(state, drafts=LONGEST)
+            cache.append(
+                States.over(pool_memory(self._device.torch_device, 1, state.bytes), state, limits.max_batch_size)
+            )
+            # Its ring holds the drafts of the step in flight and of the next, and the tokens between them.
+            self._recurrent, self._longest = StateInputs(self._device, cache[-1]), (LONGEST - 1) // 2
         self._reach = min(model.max_positions, limits.windows[0] or limits.max_seq_len)  # a window's table goes stale
 
         def run(inputs: BatchInputs[Tensor]) -> Tensor:
@@ -72,7 +84,7 @@ class ModelDrafter(Drafter, ABC):
 
     def propose(self, step: Step, rejected: Tensor | None) -> Proposal | None:
         within = [entry for entry in step.drafts if step.positions[entry] + step.counts[entry] <= self._reach]
-        if not (counts := {entry: step.drafts[entry] for entry in self._ready(step, within)}):
+        if not (counts := {entry: min(step.drafts[entry], self._longest) for entry in self._ready(step, within)}):
             return None
         order = sorted(counts, key=lambda entry: -counts[entry])  # so that those who go on are always the first rows
         seats, positions = (np.array([each[at] for at in order], np.int32) for each in (step.seats, step.positions))
@@ -94,13 +106,17 @@ class ModelDrafter(Drafter, ABC):
 
     def _compute(self, entries: Entries, tokens: Tensor, rejected: Tensor | None) -> Tensor:
         """A forward pass. Returns the hidden state of each entry's last token, which lasts until the next."""
+        return self._graphs.run(self._batch(entries, tokens, rejected))[: len(entries.seats)]
+
+    def _batch(self, entries: Entries, tokens: Tensor, rejected: Tensor | None) -> BatchInputs[Tensor]:
         inputs = self._workspace.inputs
-        batch = self._device.upload_record(self._graphs.pad(inputs.layout(entries, entries.starts[1:] - 1)))
+        padded = self._graphs.pad(inputs.layout(entries, entries.starts[1:] - 1))
+        batch: BatchInputs[Tensor] = self._device.upload_record(padded)
         batch.token_ids[: len(tokens)] = tokens
         if rejected is not None:
             (owners,) = self._device.upload(entries.seats.repeat(entries.counts))
             inputs.roll_back(batch, len(entries.seats), owners, rejected)
-        return self._graphs.run(batch)[: len(entries.seats)]
+        return batch
 
     def _last_kept(self, step: Step, entries: Entries) -> list[Tensor]:
         """The seats of the sampled entries, and for each the row of the batch from which its last token was chosen."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from inflight.engine.drafters.interface import ForwardResult, Workspace
 from inflight.engine.drafters.passes import ModelDrafter
 from inflight.engine.forward.device import Array
-from inflight.engine.forward.inputs import Entries
+from inflight.engine.forward.inputs import BatchInputs, Entries
 from inflight.models.decoder import Decoder
 from inflight.scheduler.step import Step
 
@@ -17,7 +17,8 @@ CATCH_UP_TOKENS = 512  # in one step, so that a long text does not stall the str
 class SmallModelDrafter(ModelDrafter):
     """It computes nothing for a sequence until that is to have drafts, so it costs a busy engine no time.
 
-    It then catches up on the text, past the blocks that it has filled before for any sequence.
+    It then catches up on the text, past the blocks that it has filled before for any sequence. A recurrent
+    one has no copies of its state, so it computes all of the text.
     """
 
     def __init__(self, model: Decoder, vocabulary: int, workspace: Workspace) -> None:
@@ -51,7 +52,7 @@ class SmallModelDrafter(ModelDrafter):
             text, table, first = workspace.texts[seat], workspace.inputs.tables[0, seat], int(self._known[seat])
             end = known = min(len(text), step.positions[entry]) - 1  # the first pass computes the rest
             if not self._current[seat]:
-                while first < end and self._filled[table[first // size]]:
+                while first < end and not self._recurrent and self._filled[table[first // size]]:
                     first = min(first + size - first % size, end)
                 known = min(end, first + budget - len(tokens))
                 if known > first:
@@ -75,8 +76,12 @@ class SmallModelDrafter(ModelDrafter):
     def _next_pass(self, entries: Entries, drafts: Tensor, hidden: Tensor, rejected: Tensor | None) -> Tensor:
         return self._compute(entries, drafts, rejected)
 
-    def _compute(self, entries: Entries, tokens: Tensor, rejected: Tensor | None) -> Tensor:
-        return super()._compute(entries, tokens.clamp(max=self._model.vocab_size - 1), rejected)
+    def _batch(self, entries: Entries, tokens: Tensor, rejected: Tensor | None) -> BatchInputs[Tensor]:
+        batch = super()._batch(entries, tokens.clamp(max=self._model.vocab_size - 1), rejected)
+        if self._recurrent:  # its states take in only the text that the host knows
+            (known,) = self._device.upload(self._known[entries.seats])
+            self._recurrent.mark_drafts(batch, batch.lengths[: len(known)] - known, len(known))
+        return batch
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)[:, : self._vocabulary]

@@ -22,14 +22,18 @@ class StateInputs:
         if step.starts or step.copies:
             self._place_copies(step)
         if self._states.shape.drafts:
-            count, drafts = len(step.seats), np.zeros_like(entries.counts)
+            drafts = np.zeros_like(entries.counts)
             drafts[list(step.drafts)] = list(step.drafts.values())
-            counts, drafted = self._device.upload(entries.counts, drafts)
-            seats, lengths = batch.seats[:count], batch.lengths[:count]
-            replayed = lengths - counts - self._taken_in[seats]
-            replayed[step.generating :].zero_()
-            self._states.marks[seats, REPLAYED], self._states.marks[seats, DRAFTS] = replayed, drafted
-            self._taken_in[seats] = lengths - drafted
+            self.mark_drafts(batch, self._device.upload(drafts)[0], step.generating)
+
+    def mark_drafts(self, batch: BatchInputs[Tensor], drafts: Tensor, resuming: int) -> None:
+        """Keep each entry's last `drafts` tokens out of its state. The first `resuming` may have some to replay."""
+        count = len(drafts)
+        seats, lengths = batch.seats[:count], batch.lengths[:count]
+        replayed = (lengths - batch.query_starts[: count + 1].diff() - self._taken_in[seats]).clamp(min=0)
+        replayed[resuming:].zero_()
+        self._states.marks[seats, REPLAYED], self._states.marks[seats, DRAFTS] = replayed, drafts
+        self._taken_in[seats] = lengths - drafts
 
     def _place_copies(self, step: Step) -> None:
         """A rank with fewer heads than another leaves a copy's last blocks unused."""

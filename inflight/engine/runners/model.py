@@ -82,7 +82,8 @@ class ModelRunner:
         """The limits, and the most that the budgets may be raised to while serving."""
         model, layout, gpu = self.model, self.model.cache_layout, self.device.is_gpu
         block_size = scheduling.block_size or model.kernels.block_size
-        state_bytes = self._largest(layout.state_bytes(self._most_drafts))
+        layouts = layout, self._drafting.cache_layout if self._drafting else None
+        state_bytes = self._largest(sum(each.state_bytes(self._most_drafts) for each in layouts if each))
         defaults = default_limits(gpu, self._free_memory(), model.max_positions, block_size, state_bytes)
         wanted = scheduling.limits(replace(defaults, windows=layout.windows))
         state_blocks = layout.state_blocks(layout.block_bytes(model.kernels, wanted.block_size), self._most_drafts)

@@ -144,6 +144,7 @@ HEADS = {
     "deepseek": lambda folder: Mtp(folder, "deepseek_v3"),
     "glm": lambda folder: Mtp(folder, "glm4_moe"),
     "qwen": lambda folder: Mtp(folder, "qwen3"),
+    "qwen3.5": lambda folder: Mtp(folder, "qwen3_5"),
     "eagle": Eagle,
     "eagle 3.1": lambda folder: Eagle(folder, fc_norm=True, **EAGLE_31),
     "eagle, one norm": lambda folder: Eagle(folder, norm_before_fc=True, eagle_aux_hidden_state_layer_ids=[1, 2]),
@@ -176,6 +177,7 @@ def assert_like_the_oracle(head, runner, settings, load):
         ("deepseek", "cpu", 1),
         ("glm", "reference", 2),
         ("qwen", "cpu", 2),
+        ("qwen3.5", "cpu", 2),
         ("eagle", "cpu", 1),
         ("eagle 3.1", "reference", 2),
         ("eagle, one norm", "cpu", 2),
@@ -190,7 +192,8 @@ def test_drafts_are_the_heads_through_chunks_prefix_hits_pauses_and_gaps(heads, 
     runner = ModelRunner(model_of(head.folder, backend), settings, Lagging() if backend == "reference" else None)
     runner.depth = depth
     stats = assert_like_the_oracle(head, runner, settings, waves(PREFIX))
-    assert 0 < stats.accepted_draft_tokens < stats.draft_tokens and stats.cached_tokens and stats.pauses
+    assert 0 < stats.accepted_draft_tokens < stats.draft_tokens and stats.pauses
+    assert stats.cached_tokens or runner.limits.state_tokens  # so small a cache has no room for a copy of a state
 
 
 @pytest.mark.parametrize("name", ["qwen", "eagle 3.1"])

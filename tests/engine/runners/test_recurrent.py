@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 from inflight.check.subject import FP8
 from inflight.engine.forward import graphs
@@ -13,7 +14,8 @@ from inflight.models.settings import ModelSettings
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import SchedulingSettings
-from tests.engine.drafters.support import draft_at_random
+from inflight.scheduler.speculation import DraftPlanner
+from tests.engine.drafters.support import draft_at_random, note_guesses, serve
 from tests.engine.runners import test_gpu, test_newer_families
 from tests.engine.runners.test_identical_bits import run
 from tests.engine.runners.test_newer_families import assert_like_transformers
@@ -114,3 +116,34 @@ def test_no_step_waits_for_the_device_or_needs_another_binary(saved, monkeypatch
         stats = test_gpu.serve(runner, settings, test_gpu.requests(7, 70, (9, 20), prefix=40))[3]
     assert stats.cached_tokens and stats.draft_tokens and runner.device.waits == stats.steps
     assert {each for each in test_gpu.specialisations(gpu) - at_start if each[0] != "sample_kernel"} == set()
+
+
+@pytest.mark.parametrize(
+    ("backend", "depth", "most"), [("reference", 2, 3), ("cpu", 1, 3), ("cpu", 2, 3), ("cpu", 2, 9)]
+)
+def test_a_recurrent_drafter_guesses_as_transformers_does(saved, monkeypatch, backend, depth, most):
+    """It is the model itself, so it is always right for a greedy request, and often wrong for one that samples."""
+    if most > 3:
+        monkeypatch.setattr(
+            DraftPlanner, "choose", lambda _, generating, *__: dict.fromkeys(range(len(generating)), most)
+        )
+    settings = replace(SETTINGS, speculate=saved[0], policy="max-utilization", max_batch_size=3, kv_cache_tokens=120)
+    runner = ModelRunner(ModelSettings(model=saved[0], backend=backend, dtype="float32"), settings)
+    runner.depth, guesses = depth, note_guesses(runner)
+    load = [
+        Request(
+            id=str(at),
+            prompt=PREFIX[: 1 + 9 * at],
+            max_tokens=30,
+            params=SamplingParams(temperature=at % 2 / 3),
+            seed=at,
+        )
+        for at in range(4)
+    ]
+    tokens, stats = serve(runner, settings, [load])
+    assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
+    assert max(len(guess.drafts) for guess in guesses) == min(most, 7)
+    for guess in guesses:
+        theirs = saved[1](torch.tensor([guess.text + guess.drafts[:-1]])).logits[0, -len(guess.drafts) :]
+        torch.testing.assert_close(guess.logits, theirs, atol=1e-3, rtol=0)
+    assert tokens == serve(runner, replace(settings, speculate=None), [load])[0]
