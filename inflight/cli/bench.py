@@ -68,7 +68,7 @@ def bench(
             about["extra_fields"] = list(json.loads(settings.extra_body))  # their values may be secrets
             title = " ".join(target.values()) + " (interrupted)" * interrupted
             show(title, runs, verdict, about, out, {} if as_json else None)
-    if interrupted or not verdict.passed:
+    if interrupted or not runs or not verdict.passed:
         raise typer.Exit(INTERRUPTED if interrupted else 1)
 
 

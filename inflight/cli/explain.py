@@ -49,17 +49,12 @@ def explain(
     drawn, diagnosed = timeline.select(window, named, slowest, ALL_SHOWN)
     run = timeline.run(step_log.name)
     notes = {each.id: f"Waited {waits}" if (waits := timeline.waits(each)) else "Never waited" for each in named}
+    verdict, excerpt = judge([run]), Excerpt(timeline, window, drawn, diagnosed, notes)
+    verdict.sentences[:0] = (diagnose_request(each, timeline) for each in named)
     if out:
-        write_report(
-            out,
-            step_log.name,
-            [run],
-            judge([run]),
-            {"step_log": step_log},
-            Excerpt(timeline, window, drawn, diagnosed, notes),
-        )
+        write_report(out, step_log.name, [run], verdict, {"step_log": step_log}, excerpt)
     print_timeline(timeline, window, drawn, notes)
     if not named:
-        print_findings("Verdict", judge([run]).sentences)
+        print_findings("Verdict", verdict.sentences)
         print_runs([run], timeline)
     print_findings("Requests" if named else "The slowest", (diagnose_request(each, timeline) for each in diagnosed))

@@ -108,7 +108,8 @@ class Planner:
     ) -> tuple[Selection, int]:
         """The step's contexts, and how many of those `generating` it serves."""
         roster, budget = self._roster, self._limits.max_num_tokens
-        contexts_first = self._policy.contexts_first()
+        # Where caches come from another replica, a start is one more generated token, and no reason to stall the rest.
+        contexts_first = self._policy.contexts_first() and not (generating and generating[0].request.received_tokens)
         served = min(len(generating), budget)
         others = roster.running if len(generating) < len(roster.running) else ()
         selection = self._admission.choose(

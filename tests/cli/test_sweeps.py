@@ -133,3 +133,14 @@ def test_tune_takes_a_folder_for_out_and_its_report_has_its_verdict(inflight):
     assert inflight("tune load.jsonl --step-time 1 --search-seconds 0.1 --out results").exit_code == 0
     assert "policy" in yaml.safe_load(Path("results/tuned.yaml").read_text())
     assert "the defaults" in json.loads(Path("results/summary.json").read_text())["verdict"][0]
+
+
+@pytest.mark.parametrize("paper", ["orca", "sarathi-serve", "vtc", "fastserve", "distserve"])
+def test_a_papers_example_sets_two_engines_side_by_side(inflight, paper):
+    config = Path(__file__).parents[2] / f"examples/papers/{paper}.yaml"
+    assert len(figures(inflight, f"simulate --config {config} --no-find-capacity --requests 2")["policies"]) == 2
+
+
+def test_a_duration_that_outlasts_the_requests_says_so(inflight):
+    said = figures(inflight, "simulate load.jsonl --concurrency 2 --duration 60")["diagnosis"]
+    assert "All 8 requests were sent before --duration had passed." in said

@@ -5,7 +5,7 @@ import logging
 import math
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from inflight.bench.load.settings import LoadSettings, SweepSettings
@@ -148,18 +148,18 @@ def _synthetic(settings: LoadSettings, requests: int) -> list[WorkloadRow]:
     if requests > MAX_REQUESTS:
         raise InflightError(f"A run has at most {MAX_REQUESTS:,} requests, not {requests:,}: lower --requests.")
     chance, turns = random.Random(settings.seed), settings.turns or 1
-    inputs, outputs = _lengths(settings, "input_tokens"), _lengths(settings, "output_tokens")
+    inputs, outputs = _lengths(settings, "input_tokens", chance), _lengths(settings, "output_tokens", chance)
     rows: list[WorkloadRow] = []
     tenants = _tenants(settings)
     for index in range(requests):
         conversation, turn = divmod(index, turns)
-        pieces = [(-1 - index, chance.randint(*inputs))]
+        pieces = [(-1 - index, inputs())]
         if settings.shared_prefix_tokens and not turn:
             pieces.insert(0, (1 + conversation % settings.prefixes, settings.shared_prefix_tokens))
         row = WorkloadRow(
             id=f"{conversation + 1}.{turn + 1}" if turns > 1 else str(index + 1),
             prompt_tokens=sum(length for _, length in pieces),
-            output_tokens=chance.randint(*outputs),
+            output_tokens=outputs(),
             pieces=pieces,
             tenant=rows[-1].tenant if turn else next(tenants),
             follows=rows[-1].id if turn else None,
@@ -183,13 +183,15 @@ def _at_rate(rows: Sequence[WorkloadRow], rate: float, settings: LoadSettings) -
     return [replace(row, arrival=time * scale) for row, time in zip(rows, itertools.accumulate(gaps), strict=True)]
 
 
-def _lengths(settings: LoadSettings, name: str) -> tuple[int, int]:
+def _lengths(settings: LoadSettings, name: str, chance: random.Random) -> Callable[[], int]:
     text = getattr(settings, name) or "128"
-    if found := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text):
-        least, most = int(found[1]), int(found[2] or found[1])
+    if found := re.fullmatch(r"\s*(log:)?(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text):
+        least, most = int(found[2]), int(found[3] or found[2])
         if 1 <= least <= most <= MAX_LENGTH:
-            return least, most
-    raise InflightError(f"{flag(name)} must be a length like 128 or a range like 32-256, not {text!r}.")
+            if found[1]:
+                return lambda: round(least * (most / least) ** chance.random())
+            return lambda: chance.randint(least, most)
+    raise InflightError(f"{flag(name)} must be a length like 128, or a range like 32-256 or log:32-256, not {text!r}.")
 
 
 def _rates(settings: LoadSettings) -> list[float]:

@@ -27,7 +27,9 @@ class LoadSettings(Settings):
     keep_times: bool = setting(False, "With --concurrency, send none of a file's requests before its own time.")
     requests: int | None = setting(None, "Requests in each run. Default: by the file, duration or load.", minimum=1)
     duration: float | None = setting(None, "Send for at most this many seconds in each run.", minimum=0.001)
-    input_tokens: str | None = setting(None, "A made-up prompt's length, or a range like 32-256. Default: 128.")
+    input_tokens: str | None = setting(
+        None, "A made-up prompt's length, or a range like 32-256 or log:32-256. Default: 128."
+    )
     output_tokens: str | None = setting(None, "Its answer's length, or a range. Default: 128.")
     shared_prefix_tokens: int = setting(0, "Tokens of a shared prefix before each made-up prompt.", minimum=0)
     prefixes: int = setting(1, "How many different prefixes there are.", minimum=1)

@@ -52,6 +52,9 @@ class Sweep:
         )
         self.runs.append(run)
         yield load, run
+        settings = self._settings
+        if run.clients and settings.duration and not settings.requests and len(run.outcomes) == len(load.rows):
+            run.assumptions.append(f"All {len(load.rows):,} requests were sent before --duration had passed.")
         return run
 
     def _probe(self, concurrency: int, series: str) -> Generator[tuple[Load, Run], None, Run]:

@@ -27,24 +27,21 @@ def featured(runs: Sequence[Run]) -> list[Run]:
 
 def judge(runs: Sequence[Run], share: float | None = None, may_fail: bool = True) -> Verdict:
     """Each run must have `share` of its requests within the targets. With no share, all must succeed, or `may_fail`."""
+    faults = [
+        f"{run.label}: {len(run.outcomes) - len(run.done):,} of {len(run.outcomes):,} requests failed."
+        for run in runs
+        if run.summary["failures"]
+    ]
     if searched := [run for run in runs if CAPACITY in run.facts]:
         passed = all(run.facts[CAPACITY] for run in searched)
-        return Verdict([*_capacities(searched, share or 0), *terms(runs[0])], passed)
-    if share is None:
-        short = [run for run in runs if run.summary["failures"]]
-        faults = [
-            f"{run.label}: {len(run.outcomes) - len(run.done):,} of {len(run.outcomes):,} failed." for run in short
-        ]
-    else:
-        short = [run for run in runs if run.summary["within_targets"] < share]
-        faults = [
-            f"{run.label}: {run.summary['within_targets']:.1%} were within the targets, "
-            f"below --min-within-targets {share:g}."
-            for run in short
-        ]
-    return Verdict(
-        [*faults, *_best(runs), *_fairness(runs), *terms(runs[0])], not short or (share is None and may_fail)
-    )
+        return Verdict([*_capacities(searched, share or 0), *faults, *terms(runs[0])], passed)
+    misses = [
+        f"{run.label}: {run.summary['within_targets']:.1%} met the targets, below --min-within-targets {share:g}."
+        for run in runs
+        if share and run.summary["within_targets"] < share
+    ]
+    passed = not misses and (may_fail or share is not None or not faults)
+    return Verdict([*misses, *faults, *_best(runs), *_fairness(runs), *terms(runs[0])], passed)
 
 
 def terms(run: Run) -> Iterator[str]:
@@ -70,7 +67,7 @@ def _capacities(searched: Sequence[Run], share: float) -> Iterator[str]:
         elif run is first or not first.facts[CAPACITY]:
             yield f"{name} is {rate:,g} requests a second, with at least {100 * share:g}% within the targets."
         else:
-            yield f"{name} is {rate:,g} requests a second, {rate / first.facts[CAPACITY]:.3g} times {first.series}'s."
+            yield f"{name} is {rate:,g} requests a second, {rate / first.facts[CAPACITY]:.3g} times that of {first.series}."
 
 
 def _fairness(runs: Sequence[Run]) -> Iterator[str]:
@@ -94,10 +91,10 @@ def _best(runs: Sequence[Run]) -> Iterator[str]:
         elif len(tied) == 1:
             words = f"{names[best]} has the most goodput: {figures}."
         else:
-            quickest = min((run for run in tied if run.done), key=lambda run: run.summary["latency_ms"]["mean"])
-            words = (
-                f"{'All' if len(tied) == len(rivals) else ' and '.join(names[run] for run in tied)} are within "
-                f"{NOISE:.0%} of the most goodput, {figures}. Of them, {names[quickest]} has the lowest mean "
-                f"latency: {duration(quickest.summary['latency_ms']['mean'])}."
-            )
+            who = "All" if len(tied) == len(rivals) else " and ".join(names[run] for run in tied)
+            words = f"{who} are within {NOISE:.0%} of the most goodput, {figures}."
+            means = {run: run.summary["latency_ms"]["mean"] for run in tied if run.done}
+            quickest = min(means, key=means.__getitem__)
+            if max(means.values()) > (1 + NOISE) * means[quickest]:
+                words += f" Of them, {names[quickest]} has the lowest mean latency: {duration(means[quickest])}."
         yield f"{load.capitalize()}: {words}" if len(contests) > 1 else words

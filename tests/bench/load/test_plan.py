@@ -31,6 +31,11 @@ def test_lists_sweep_the_same_lengths():
     assert {(row.prompt_tokens, row.output_tokens) for row in first.rows} == {(3, 7), (4, 7), (5, 7)}
 
 
+def test_a_range_on_a_log_scale_has_its_median_at_the_geometric_mean():
+    lengths = [row.output_tokens for row in plan(requests=2000, output_tokens="log:10-1000")[0].rows]
+    assert np.percentile(lengths, [0, 50, 100]) == pytest.approx([10, 100, 1000], rel=0.1)
+
+
 def test_a_duration_is_not_cut_short_for_want_of_requests():
     assert plan(request_rate=5, duration=60)[0].rows[-1].arrival == pytest.approx(59.8)
     assert len(plan(concurrency=2, duration=3)[0].rows) > 3000

@@ -43,7 +43,9 @@ def test_a_conversation_stays_with_its_cache():
 
 def test_a_context_replica_gives_the_first_token_and_its_caches_move_one_after_another(tmp_path):
     rows = rows_of("A(8,3) B(4,3) C(4,1) D(4,1)", B={"max_tokens": 9}, D={"max_tokens": 9})
-    run = on(ClusterShape(1, 1, transfer_rate=1), rows, **USUAL, step_log=tmp_path / "s.log")
+    run = on(
+        ClusterShape(1, 1, transfer_rate=1), rows, **USUAL | {"policy": "prefill-first"}, step_log=tmp_path / "s.log"
+    )
     assert spell(steps_in(tmp_path / "s.context-1.log")) == "A:8 B:4 C:4 D:4"
     assert spell(steps_in(tmp_path / "s.replica-1.log")) == "A:1 / A B:1 / B"
     assert [each.token_times for each in run.outcomes] == [[1, 4, 5], [1, 5, 6], [1], [1]]
