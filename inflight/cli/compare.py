@@ -15,17 +15,21 @@ def compare(
     fail_if_worse: Annotated[
         bool, typer.Option("--fail-if-worse", help="Exit with 1 if a figure is worse than the base's, beyond noise.")
     ] = False,
+    noise: Annotated[
+        float | None, typer.Option(min=0, max=1, help="A difference under this share is always noise. Default: 0.03.")
+    ] = None,
     as_json: JSON_OPTION = False,
 ) -> None:
     """Set results side by side, and say which is better and what is only noise."""
     from inflight.bench.reports import comparison
+    from inflight.bench.reports.metrics import NOISE
     from inflight.bench.reports.terminal import print_findings, print_table
 
     entries = []
     for heading, (base, *others) in comparison.matched(list(map(comparison.read_results, folders))).items():
         group: list[dict[str, Any]] = []
         for other in others:
-            figures = comparison.compare_runs(base, other)
+            figures = comparison.compare_runs(base, other, NOISE if noise is None else noise)
             verdict = list(comparison.conclusion(base, other, figures))
             group.append(
                 {"run": heading, "base": base.name, "name": other.name, "verdict": verdict, "figures": figures}

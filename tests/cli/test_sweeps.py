@@ -118,6 +118,7 @@ def test_compare_tells_a_gain_from_another_seeds_noise(inflight):
     assert faster["figures"]["TPOT p50 ms"] == pytest.approx({"base": 10, "value": 5, "ratio": 0.5, "is": "better"})
     worse = inflight("compare c a --fail-if-worse")
     assert worse.exit_code == 1 and "c is better: a is worse in" in worse.stdout and "2.00x worse" in worse.stdout
+    assert "only within noise" in inflight("compare a c --noise 1").stdout
     Path("b/requests.csv").write_text("run,id\n")
     assert "fewer requests" in str(inflight("compare a b").exception)
     assert "Cannot read none/summary.json" in str(inflight("compare a none").exception)

@@ -14,7 +14,7 @@ import yaml
 from numpy.typing import NDArray
 
 from inflight.bench.reports.diagnosis import PERCENTILES
-from inflight.bench.reports.metrics import CAPACITY, NOISE
+from inflight.bench.reports.metrics import CAPACITY
 from inflight.bench.reports.report import VERSION
 from inflight.errors import InflightError
 
@@ -123,7 +123,7 @@ def matched(results: Sequence[Sequence[SavedRun]]) -> dict[str, list[SavedRun]]:
     raise InflightError(f"These results have no run in common: {held}.")
 
 
-def compare_runs(base: SavedRun, other: SavedRun) -> dict[str, dict[str, Any]]:
+def compare_runs(base: SavedRun, other: SavedRun, noise: float) -> dict[str, dict[str, Any]]:
     """By metric: both values, their ratio, and whether the other's is better, worse or within noise."""
     draws = np.random.default_rng(0).integers(BLOCKS, size=(RESAMPLES, BLOCKS))
     # Runs at two capacities had different rates, so their other figures are no contest.
@@ -135,7 +135,7 @@ def compare_runs(base: SavedRun, other: SavedRun) -> dict[str, dict[str, Any]]:
             continue
         if searched and metric.path != (CAPACITY,):
             judged = "at its capacity"
-        elif abs(after - before) <= NOISE * before:
+        elif abs(after - before) <= noise * before:
             judged = "within noise"
         elif min(base.summary["requests"], other.summary["requests"]) < metric.fewest:
             judged = "too few requests"

@@ -67,7 +67,8 @@ def _capacities(searched: Sequence[Run], share: float) -> Iterator[str]:
         elif run is first or not first.facts[CAPACITY]:
             yield f"{name} is {rate:,g} requests a second, with at least {100 * share:g}% within the targets."
         else:
-            yield f"{name} is {rate:,g} requests a second, {rate / first.facts[CAPACITY]:.3g} times that of {first.series}."
+            ratio = rate / first.facts[CAPACITY]
+            yield f"{name} is {rate:,g} requests a second, {ratio:.3g} times that of {first.series}."
 
 
 def _fairness(runs: Sequence[Run]) -> Iterator[str]:
