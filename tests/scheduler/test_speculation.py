@@ -1,6 +1,7 @@
 """How many drafts are planned, given what they cost and how often they are right."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ from inflight.engine.cost.model import Costs, CostSettings, Profile
 from inflight.scheduler.request import Request
 from inflight.scheduler.settings import SchedulingSettings
 from inflight.scheduler.speculation import DraftPlanner
+from inflight.scheduler.step_time import Work
 from tests.scheduler import harness
 from tests.scheduler.harness import drain, toy_loop
 
@@ -50,6 +52,27 @@ def test_it_comes_close_to_the_best_fixed_number_of_drafts(monkeypatch, clients,
 def test_useless_drafts_and_a_busy_engine_cost_little(clients, rate):
     seconds, stats = run(clients, acceptance_rate=rate)
     assert stats.draft_tokens and seconds < 1.03 * run(clients, None)[0]
+
+
+def test_drafts_that_were_cheap_for_one_stream_are_not_tried_under_load():
+    """Up to five tokens share one pass over the weights, and beyond that a step is bound by arithmetic."""
+    planner, sequences = DraftPlanner(), [SimpleNamespace(draft_record=None) for _ in range(32)]
+    for step in range(400):
+        planner.observe(Work.of(1, 100, (), step % 4), step % 4, 0.033 + 0.005 * (step % 4))
+    for _ in range(8):
+        planner.observe(Work.of(32, 3200, ()), 0, 0.12)
+    assert len(planner.choose(sequences, Work.of(32, 3200, ()), 480)) <= 1
+    assert planner.choose(sequences[:1], Work.of(1, 100, ()), 480)[0] > 1
+
+
+def test_one_stream_has_drafts_even_if_contexts_show_no_fixed_cost():
+    planner = DraftPlanner()
+    for step in range(400):
+        tokens = 40 + step
+        planner.observe(Work.of(0, 0, [(0, tokens)]), 0, 0.003 * tokens)
+        planner.observe(Work.of(1, 100, ()), 0, 0.033)
+        drafts = planner.choose([SimpleNamespace(draft_record=None)], Work.of(1, 100, ()), 480)
+    assert drafts[0] > 1
 
 
 def test_cheap_drafts_do_not_teach_the_policy_that_contexts_are_cheap():
