@@ -1,6 +1,8 @@
 """How far each precision's logprobs are from those of transformers in float32, on 10,240 tokens of prose.
 
-python benchmarks/accuracy.py [MODEL]
+python benchmarks/accuracy.py [MODEL [FOLDER]]
+
+FOLDER holds the same model as `optimum-cli export openvino` wrote it, and needs `pip install openvino`.
 """
 
 import sys
@@ -13,7 +15,11 @@ from inflight import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGES, LENGTH = 10, 1024
-PRECISIONS = {"default": {}, "float16": {"dtype": "float16"}, "int8": {"quantization": "int8"}}
+PRECISIONS = {
+    "default": {},
+    "float16": {"dtype": "float16"},
+    **{bits: {"quantization": bits} for bits in ("int8", "int4")},
+}
 
 
 def prose(name: str) -> torch.Tensor:
@@ -28,8 +34,21 @@ def theirs(name: str, passages: torch.Tensor, dtype: torch.dtype) -> torch.Tenso
 
 def logprobs_of(model: torch.nn.Module, passages: torch.Tensor) -> torch.Tensor:
     with torch.no_grad():
-        each = (model(row[None]).logits[0, :-1].float().log_softmax(-1).gather(1, row[1:, None]) for row in passages)
-        return torch.cat(list(each))[:, 0]
+        return torch.cat([of_next_tokens(model(row[None]).logits, row) for row in passages])
+
+
+def openvinos(folder: str, passages: torch.Tensor) -> torch.Tensor:
+    import openvino
+
+    model = openvino.Core().compile_model(f"{folder}/openvino_model.xml", "CPU")
+    rest = {"attention_mask": [[1] * LENGTH], "position_ids": [list(range(LENGTH))], "beam_idx": [0]}
+    rest = {name: torch.tensor(each).numpy() for name, each in rest.items()}
+    logits = (model.create_infer_request().infer({"input_ids": row[None].numpy(), **rest})[0] for row in passages)
+    return torch.cat([of_next_tokens(torch.tensor(each), row) for each, row in zip(logits, passages, strict=True)])
+
+
+def of_next_tokens(logits: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
+    return logits[0, :-1].float().log_softmax(-1).gather(1, row[1:, None])[:, 0]
 
 
 def ours(name: str, passages: torch.Tensor, settings: dict) -> torch.Tensor:
@@ -48,5 +67,7 @@ if __name__ == "__main__":
     passages = prose(name)
     exact = theirs(name, passages, torch.float32)
     report("transformers, bfloat16", theirs(name, passages, torch.bfloat16), exact)
+    for folder in sys.argv[2:]:
+        report("OpenVINO", openvinos(folder, passages), exact)
     for label, settings in PRECISIONS.items():
         report(label, ours(name, passages, settings), exact)

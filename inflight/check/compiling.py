@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,8 +13,9 @@ from inflight.kernels.gpu.absent import GPUS, absent_gpu, usage
 from inflight.kernels.gpu.backend import TritonKernels
 from inflight.kernels.gpu.device import REGISTERS
 from inflight.kernels.interface import Draw, KernelOptions
+from inflight.kernels.quantized import Coding, Quantized
 from inflight.kernels.reference_checks import MIXED, TOKEN_COUNTS
-from inflight.kernels.synthetic import Span, SyntheticBatches
+from inflight.kernels.synthetic import Span, SyntheticBatches, random_codes
 from inflight.models.config import ModelConfig, read_config
 from inflight.models.decoder import Decoder
 from inflight.models.layers.cache import CacheSize
@@ -66,13 +67,19 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "latent, experts in fp8": (DEEPSEEK, FP8 | {"kv_cache_dtype": "auto"}),
     "heads of 512": (GEMMA4, {}),
     "recurrent": ({"model_type": "qwen3_5_text", "full_attention_interval": 2}, {}),
+    "8B, int4": ({}, {"quantization": "int4"}),
+    "experts in MXFP4": (GPT_OSS, {"stored": Coding("fp4", 32)}),
     "layer norms, float32": (GPT2, {"dtype": torch.float32, "batch_invariant": True}),
 }
 
 
-class NoWeights:
-    def take(self, name: str, *shape: int) -> Tensor:
-        return torch.ones(1) if shape == (1,) else torch.empty(shape, device=META)  # a scalar is read at load
+class NoWeights(NamedTuple):
+    coding: Coding | None = None  # of the MLPs and experts
+
+    def take(self, name: str, *shape: int) -> Tensor | Quantized:
+        tensor = torch.ones(1) if shape == (1,) else torch.empty(shape, device=META)  # a scalar is read at load
+        coded = self.coding and ".mlp." in name and name.endswith("proj.weight")
+        return random_codes(self.coding, tensor) if self.coding and coded else tensor
 
     def has(self, name: str) -> bool:
         return False
@@ -86,7 +93,9 @@ class NoWeights:
 
 def meta_model(config: ModelConfig, kernels: TritonKernels) -> Decoder:
     """Of tensors that have shapes and no values."""
-    return build_decoder(replace(config.with_one_layer_each(), max_positions=1024), kernels, NoWeights())
+    return build_decoder(
+        replace(config.with_one_layer_each(), max_positions=1024), kernels, NoWeights(kernels.options.stored)
+    )
 
 
 def compile_kernels(capability: int) -> Rows:

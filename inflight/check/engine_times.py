@@ -73,8 +73,8 @@ class TimedEngine:
         config, options = model.config, model.kernels.options
         head = config.width * config.vocab_size
         read, layers = config.used_parameters(requests), config.used_parameters()
-        narrow = 0.5 if options.quantization else 1
-        weights = options.dtype.itemsize * (read * narrow + head) / ceilings.bytes_per_s
+        narrow = 0.5 if options.quantization in ("int8", "fp8") else 1
+        weights = (read * model.kernels.weight_bytes + head * options.dtype.itemsize) / ceilings.bytes_per_s
         products = 2 * requests * (layers * narrow * (inputs + outputs) + head * outputs) / ceilings.flops
         cache = requests * outputs * (inputs + outputs / 2) * model.cache_layout.block_bytes(model.kernels, 16) / 16
         cache += requests * outputs * 2 * model.cache_layout.state_bytes()

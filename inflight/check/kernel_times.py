@@ -105,8 +105,8 @@ def products_and_sampling(subject: Subject) -> Rows:
         linear = Linear(checks.random(outputs, config.width), activation="silu", gated=True)
         plain = ReferenceKernels(replace(kernels.options, dtype=checks.activations))
         ours, theirs = kernels.pack(linear), plain.pack(linear)
-        weight_bytes = outputs * config.width * (1 if kernels.options.quantization else kernels.options.dtype.itemsize)
-        flops = ceilings.flops * (2 if kernels.options.quantization else 1)
+        weight_bytes = outputs * config.width * kernels.weight_bytes
+        flops = ceilings.flops * (2 if kernels.options.quantization in ("int8", "fp8") else 1)
         for tokens in (1, 256, 8192) if subject.gpu else (1, 32, 512):
             x = checks.random(tokens, config.width).to(checks.activations)
             seconds = subject.seconds(partial(kernels.norm_linear, x, None, norm, ours), kernels)

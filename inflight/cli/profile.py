@@ -68,7 +68,9 @@ def _computed(settings: ProfileSettings, card: str, efficiency: float | None) ->
     gpu, model, ranks = _gpu_spec(card), load_config(settings), settings.tp_size
     if ranks > 1 and not gpu.link_bytes_per_s:
         raise InflightError(f"--tp-size needs the GB/s between GPUs as a fourth number, such as --card {card},32.")
-    fp8 = {"weights": bool(settings.quantization or model.fp8), "cache": settings.kv_cache_dtype == "fp8"}
+    if model.scheme and model.scheme.coding.code != "fp8":
+        raise InflightError(f"A computed profile is of a 16-bit or FP8 model: for {model.scheme.coding.code}, fit one.")
+    fp8 = {"weights": bool(settings.quantization or model.scheme), "cache": settings.kv_cache_dtype == "fp8"}
     name = f"{settings.model} on {f'{ranks} x ' * (ranks > 1)}{card}" + "".join(f", FP8 {it}" for it in fp8 if fp8[it])
     return computed_profile(name, model, gpu, efficiency, Deployment(2 - fp8["weights"], 2 - fp8["cache"], ranks))
 

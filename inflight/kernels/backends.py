@@ -10,21 +10,22 @@ import torch
 
 from inflight.errors import InflightError
 from inflight.host import available_memory
-from inflight.kernels.interface import AnyKernels, KernelOptions
+from inflight.kernels.interface import AnyKernels, KernelOptions, Quantization
+from inflight.kernels.quantized import BITS, Coding
 
 
 class Backend(NamedTuple):
     constructor: str  # MODULE:CLASS, imported only once it is chosen
     devices: tuple[str, ...]
-    quantization: str | None  # the one that it implements
+    quantizations: tuple[str, ...]
     library: str
 
 
 BACKENDS = {
-    "reference": Backend("inflight.kernels.reference:ReferenceKernels", ("cpu", "cuda"), None, "torch"),
-    "cpu": Backend("inflight.kernels.cpu.backend:CpuKernels", ("cpu",), "int8", "numba"),
-    "triton": Backend("inflight.kernels.gpu.backend:TritonKernels", ("cpu", "cuda"), "fp8", "triton"),
-    "flash-attn": Backend("inflight.kernels.gpu.flash:FlashKernels", ("cuda",), "fp8", "triton"),
+    "reference": Backend("inflight.kernels.reference:ReferenceKernels", ("cpu", "cuda"), (), "torch"),
+    "cpu": Backend("inflight.kernels.cpu.backend:CpuKernels", ("cpu",), ("int4", "int8"), "numba"),
+    "triton": Backend("inflight.kernels.gpu.backend:TritonKernels", ("cpu", "cuda"), ("int4", "fp8"), "triton"),
+    "flash-attn": Backend("inflight.kernels.gpu.flash:FlashKernels", ("cuda",), ("int4", "fp8"), "triton"),
 }
 
 
@@ -34,27 +35,32 @@ def choose_kernels(
     backend: str | None = None,
     dtype: str = "auto",
     stored_dtype: str = "bfloat16",
+    stored: Coding | None = None,
     overflows_float16: bool = False,
     kv_cache_dtype: Literal["auto", "fp8"] = "auto",
-    quantization: Literal["int8", "fp8"] | None = None,
+    quantization: Quantization | None = None,
     batch_invariant: bool = False,
 ) -> AnyKernels:
-    """The kernels that the settings ask for. `stored_dtype` is the checkpoint's, and guides what they leave open."""
+    """The kernels that the settings ask for. The checkpoint's type and coding guide what they leave open."""
     torch_device = choose_device(device, backend)
     on_gpu = torch_device.type == "cuda"
     backend = backend or ("triton" if on_gpu else "cpu")
     chosen = BACKENDS[backend]
     if torch_device.type not in chosen.devices:
         raise InflightError(f"--backend {backend} does not run on {torch_device.type}: drop --backend.")
-    if quantization not in (None, chosen.quantization):
-        raise InflightError(f"The {backend} backend has no {quantization}: use int8 on a CPU and fp8 on a GPU.")
-    if kv_cache_dtype == "fp8" and chosen.quantization != "fp8":
+    if quantization not in (None, *chosen.quantizations):
+        raise InflightError(f"The {backend} backend has no {quantization}: use int4, int8 on a CPU or fp8 on a GPU.")
+    if kv_cache_dtype == "fp8" and "fp8" not in chosen.quantizations:
         raise InflightError(f"The {backend} backend has no fp8 cache: drop --kv-cache-dtype.")
     if find_spec(chosen.library) is None:
         raise InflightError(f"The {backend} backend needs {chosen.library}: pip install {chosen.library}.")
     capability = torch.cuda.get_device_capability(torch_device) if on_gpu else (0, 0)
-    if stored_dtype == "fp8" and dtype == "auto" and chosen.quantization == "fp8" and capability >= (8, 9):
-        quantization = "fp8"
+    if stored and BITS[stored.code] == 4 and quantization == "int4":
+        quantization = None  # rounding again would only add to the error
+    if stored and stored.code == "fp8":
+        stored_dtype = "bfloat16"
+        if not stored.group_size and dtype == "auto" and "fp8" in chosen.quantizations and capability >= (8, 9):
+            quantization = quantization or "fp8"  # whose products take a scale for each row
     if overflows_float16 and dtype == "float16" and backend != "cpu":  # whose activations are always float32
         raise InflightError("This model's activations overflow float16: drop --dtype, or use bfloat16 or float32.")
     if dtype == "auto" and on_gpu and overflows_float16:
@@ -72,6 +78,7 @@ def choose_kernels(
         dtype=getattr(torch, dtype),
         kv_cache_dtype=kv_cache_dtype,
         quantization=quantization,
+        stored=stored,
         batch_invariant=batch_invariant,
     )
     kernels: AnyKernels = resolve_name(chosen.constructor)(options)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from inflight.kernels.batch import Batch
-from inflight.kernels.quantized import Quantized
+from inflight.kernels.quantized import BITS, Coding, Quantized
 from inflight.kernels.states import States
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "clamped_silu"]
+Quantization = Literal["int4", "int8", "fp8"]
 # gpt-oss's is x * sigmoid(SLOPE * x), with x held below CLAMP. What it gates is held within +-CLAMP, and has 1 added.
 CLAMP, SLOPE = 7.0, 1.702
 
@@ -33,7 +34,8 @@ class KernelOptions:
     device: torch.device
     dtype: torch.dtype
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    quantization: Literal["int8", "fp8"] | None = None
+    quantization: Quantization | None = None
+    stored: Coding | None = None  # of the checkpoint, if that is quantized
     batch_invariant: bool = False
 
     def __str__(self) -> str:
@@ -152,8 +154,9 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
 
     @property
     def weight_bytes(self) -> float:
-        """The memory that one packed weight takes."""
-        return 1 if self.options.quantization else self.options.dtype.itemsize
+        """The memory that one packed weight takes, not counting scales."""
+        code = self.options.quantization or (self.options.stored and self.options.stored.code)
+        return BITS[code] / 8 if code else self.options.dtype.itemsize
 
     def active(self) -> AbstractContextManager[Any]:
         """Wraps all torch calls made beside these kernels, so that a backend can keep torch's threads off its cores."""

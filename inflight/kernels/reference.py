@@ -67,6 +67,10 @@ class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
     def __init__(self, options: KernelOptions) -> None:
         self.options = options
 
+    @property
+    def weight_bytes(self) -> float:
+        return self.options.dtype.itemsize
+
     def pack(self, linear: Linear) -> PlainMatrix:
         placement = self.options.device, self.options.dtype
         bias = None if linear.bias is None else linear.bias.to(*placement, copy=True)

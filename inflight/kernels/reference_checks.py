@@ -21,15 +21,17 @@ from inflight.kernels.interface import (
     Recurrence,
     Router,
 )
+from inflight.kernels.quantized import Quantized
 from inflight.kernels.reference import ReferenceKernels, pool_memory
 from inflight.kernels.states import COPIES, COPY_TABLES, States, StateShape
-from inflight.kernels.synthetic import Span, SyntheticBatches
+from inflight.kernels.synthetic import Span, SyntheticBatches, random_codes
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-QUANTIZED_TOLERANCE = 0.15
+QUANTIZED_TOLERANCES = {None: 0, "int4": 0.25, "int8": 0.15, "fp8": 0.15}
 FEW = 256  # a size for the side of a test matrix that the kernel in question is not specialised on
 DISTINCT_EXPERTS = 7  # the others repeat them, which spares the reference memory
 TOKEN_COUNTS = 3, 19, 35  # a GPU has a kernel for up to 16 tokens, one for up to 32, and one for more
+CODED_TOKEN_COUNTS = *TOKEN_COUNTS, 67  # and for quantized weights, one for more than 64
 RECURRENCE_TOLERANCE = 1e-2  # beside 16-bit activations, products of states may be in TF32
 FP8_CACHE_TOLERANCE = 3e-2  # the reference's cache is rounded too, but a near tie may go the other way
 FP8_QUERY_TOLERANCE = 0.1  # with FP8 weights too, a backend may round queries. That gives about 0.03
@@ -59,7 +61,7 @@ class ReferenceChecks:
         """If caches lie in memory that they share with other shapes or with states, `pooled` is a block's bytes."""
         self.kernels, self.options, self._pooled = kernels, kernels.options, pooled
         self.reference = ReferenceKernels(replace(self.options, dtype=torch.float32))
-        self._product_tolerance = QUANTIZED_TOLERANCE if self.options.quantization else 0
+        self._product_tolerance = QUANTIZED_TOLERANCES[self.options.quantization]
         self._generator = torch.Generator(self.options.device).manual_seed(0)
         table = kernels.pack(Linear(self.random(16, 16), vocabulary=True))
         self.activations = kernels.embed(torch.zeros(1, dtype=torch.int32, device=self.options.device), table).dtype
@@ -111,7 +113,9 @@ class ReferenceChecks:
 
     def layer(self, outputs: int, inputs: int, **kind: Any) -> float:
         """`product` by each of the kernels that a layer can meet. Which those are depends on its shape."""
-        return max(self.product(outputs, inputs, tokens=tokens, **kind) for tokens in TOKEN_COUNTS)
+        coded = self.options.stored or self.options.quantization == "int4"
+        counts = CODED_TOKEN_COUNTS if coded else TOKEN_COUNTS
+        return max(self.product(outputs, inputs, tokens=tokens, **kind) for tokens in counts)
 
     def logits(self, count: int, width: int, biased: bool = False) -> float:
         """Of a product that gives logits, unquantized. Its kernel depends only on whether 16 divides their count."""
@@ -131,8 +135,14 @@ class ReferenceChecks:
         """A random layer, packed by the backend and by the reference."""
         weight = torch.empty((outputs, inputs), dtype=self.options.dtype, device=self.options.device)
         weight.normal_(std=inputs**-0.5, generator=self._generator)
-        linear = Linear(weight, self.random(outputs) if biased else None, **kind)
+        linear = Linear(
+            weight if kind.get("sensitive") else self._stored(weight), self.random(outputs) if biased else None, **kind
+        )
         return self.kernels.pack(linear), self.reference.pack(linear)
+
+    def _stored(self, weight: Tensor) -> Tensor | Quantized:
+        """If the checkpoint is quantized, a matrix of as large weights that is quantized as it is."""
+        return random_codes(self.options.stored, weight, self._generator) if self.options.stored else weight
 
     def experts(
         self,
@@ -150,7 +160,7 @@ class ReferenceChecks:
 
         def layers(outputs: int, inputs: int, *options: Any) -> list[Linear]:
             weights = ((self.random(outputs, inputs) * 2 * inputs**-0.5).to(dtype) for _ in range(DISTINCT_EXPERTS))
-            return [Linear(weight, self.random(outputs) if biased else None, *options) for weight in weights]
+            return [Linear(self._stored(it), self.random(outputs) if biased else None, *options) for it in weights]
 
         ups, downs = layers(2 * inner, side, activation, True), layers(side, inner)
         # Logits that are far apart, so that no rounding changes a choice.
@@ -236,7 +246,7 @@ class ReferenceChecks:
         )
         real = len(qkv) - padding
         sharpness = max(attention.scale * shape.head_dim**0.5, 1)  # an error in a score grows with the score
-        tolerance = FP8_QUERY_TOLERANCE * sharpness if self.options.quantization else FP8_CACHE_TOLERANCE
+        tolerance = FP8_QUERY_TOLERANCE * sharpness if self.options.quantization == "fp8" else FP8_CACHE_TOLERANCE
         return self._error(ours[:real], theirs[:real], tolerance if fp8 else 0)
 
     def make_recurrence(self, shape: StateShape, tokens: int) -> tuple[Recurrence, Tensor, Tensor]:

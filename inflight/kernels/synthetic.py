@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from inflight.kernels.batch import Batch
+from inflight.kernels.quantized import BITS, Coding, Quantized
 
 
 class Span(NamedTuple):
@@ -73,3 +74,19 @@ class SyntheticBatches:
             block_tables=[tables.to(self._device, torch.int32)],
             output_rows=padded(rows),
         )
+
+
+def random_codes(coding: Coding, like: torch.Tensor, generator: torch.Generator | None = None) -> Quantized:
+    """A quantized matrix with the shape and about the size of another. Its scales are exact in any float type."""
+    (outputs, inputs), code, size = like.shape, coding.code, coding.group_size or like.shape[1]
+
+    def below(end: int, columns: int) -> torch.Tensor:
+        return torch.randint(end, (outputs, columns), generator=generator, device=like.device, dtype=torch.uint8)
+
+    codes, groups, half = below(1 << BITS[code], inputs), -(-inputs // size), 1 << BITS[code] - 1
+    if code == "fp8":
+        codes -= (codes & 127 == 127).byte()  # which is NaN
+    zeros = (below(3, groups) + half - 1) * code.startswith("int")
+    level = {"int4": 5, "int8": 74, "fp4": 3, "fp8": 100}[code]  # the root of their mean square
+    step = (like[0].float().norm() / inputs**0.5 / level / 16).log2().round().exp2()
+    return Quantized(code, codes, (below(16, groups) + 8) * step, zeros, size)

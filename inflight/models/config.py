@@ -9,6 +9,7 @@ from typing import Self
 from inflight.errors import InflightError
 from inflight.models.checkpoints.files import Checkpoint, open_checkpoint
 from inflight.models.checkpoints.head import Head, pools, read_head
+from inflight.models.checkpoints.quantization import Scheme, read_scheme
 from inflight.models.checkpoints.values import Unimplemented, Values, read_size, require
 from inflight.models.fallback.config import FallbackConfig, read_pretrained, refusing, steady_positions
 from inflight.models.families import FAMILIES, GRANITE_MULTIPLIERS, WRAPPERS, Family
@@ -38,7 +39,6 @@ FAMILY_KEYS = {
 }
 # With these, transformers takes the model's settings or weights from somewhere else.
 REDIRECTIONS = ("per_layer_config", "configuration_files", "transformers_weights")
-FP8_METHODS = ("fp8", "fbgemm_fp8", "float-quantized")
 # How the architecture's name in config.json may end.
 DECODERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 RERANKER = "ForSequenceClassification"
@@ -62,8 +62,7 @@ class ModelConfig:
     tied: bool = False  # the output matrix is the embedding
     logit_softcap: float = 0.0
     dtype: str  # of the stored weights
-    fp8: bool  # they are stored in 8 bits, with scales
-    fp8_blocks: frozenset[tuple[int, ...]]  # the rows and columns that share a scale, if those are not whole
+    scheme: Scheme | None  # by which they are quantized
     fallback: FallbackConfig | None = None  # with one, the layers are transformers', and none is described here
     # For an encoder, or a decoder that embeds:
     head: Head | None = None
@@ -168,7 +167,12 @@ def _read_fallback(stored: Values, checkpoint: Checkpoint | None, reason: str) -
     refuse_hidden_theta(values.get("rope_scaling") or {}, values.get("rope_parameters") or {}, values.get("rope_theta"))
     pretrained = read_pretrained(stored, checkpoint.folder if checkpoint else None, EMBEDDING_TYPES)
     _require_architecture(stored, DECODERS)
-    text = pretrained.get_text_config()
+    text, scheme = pretrained.get_text_config(), read_scheme(values, checkpoint)
+    if scheme and scheme.coding.code != "fp8":
+        raise InflightError(
+            f"{scheme.method} weights of {scheme.coding.code} need a native family. {reason} "
+            "Choose the checkpoint that they were made from, with --quantization."
+        )
     with refusing(stored["model_type"]):
         return ModelConfig(
             checkpoint=checkpoint,
@@ -177,8 +181,7 @@ def _read_fallback(stored: Values, checkpoint: Checkpoint | None, reason: str) -
             max_positions=steady_positions(text),
             width=text.hidden_size,
             dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",
-            fp8=bool(values.get("quantization_config")),
-            fp8_blocks=_fp8_blocks(values.get("quantization_config") or {}),
+            scheme=scheme,
             fallback=FallbackConfig(reason, pretrained),
         )
 
@@ -199,7 +202,6 @@ def read_config(stored: Values, checkpoint: Checkpoint | None = None, max_seq_le
         raise ValueError("layer_types has fewer entries than there are layers")
     layers = tuple(LayerConfig(family.mixer(values, at), family.feed_forward(values, at)) for at in range(count))
     limits = [limit for layer in layers if (limit := layer.mixer.max_positions) is not None]
-    quantization = values.get("quantization_config") or {}
     first_position = values["pad_token_id"] + 1 if family.positions_follow_padding else 0
     positions = min(limits or [read_size(values, "max_position_embeddings")]) - first_position
     reranks = _architecture(stored).endswith(RERANKER)
@@ -222,8 +224,7 @@ def read_config(stored: Values, checkpoint: Checkpoint | None = None, max_seq_le
         tied=bool(values["tie_word_embeddings"]) or (embeds and not family.encoder),  # which needs no output matrix
         logit_softcap=float(values.get("final_logit_softcapping") or 0),
         dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",
-        fp8=bool(quantization),
-        fp8_blocks=_fp8_blocks(quantization),
+        scheme=read_scheme(values, checkpoint),
         head=read_head(checkpoint, values, reranks, positions) if embeds and checkpoint else None,
         first_position=first_position,
         token_types=read_size(values, "type_vocab_size") if family.encoder else 0,
@@ -254,18 +255,8 @@ def _require_architecture(stored: Values, endings: tuple[str, ...]) -> None:
 
 
 def _refuse_unimplemented(family: Family, values: Values) -> None:
-    quantization = values.get("quantization_config") or {"quant_method": "fp8"}
-    method = quantization.get("format" if quantization.get("quant_method") == "compressed-tensors" else "quant_method")
     required = {**({} if family.encoder else REQUIRED), **family.required}
-    transforms = ((quantization.get("transform_config") or {}).get("config_groups") or {}).values()
     checks = [
-        ("quantization_config", method, FP8_METHODS),
-        # Rotations of activations. Those of weights have been applied to the stored ones.
-        *(
-            ("transform_config's location", each["location"], ("weight_input", "weight_output"))
-            for transform in transforms
-            for each in transform["apply"]
-        ),
         *((key, values.get(key) or None, [None]) for key in REDIRECTIONS if key not in family.defaults),
         *(("layer_types", kind, family.layer_types) for kind in values.get("layer_types") or ()),
         *((key, values[key], [only]) for key, only in required.items() if values.get(key) is not None),
@@ -274,15 +265,3 @@ def _refuse_unimplemented(family: Family, values: Values) -> None:
         checks.append(("vocab_size_per_layer_input", values["vocab_size_per_layer_input"], [values["vocab_size"]]))
     for check in checks:
         require(*check)
-
-
-def _fp8_blocks(quantization: Values) -> frozenset[tuple[int, ...]]:
-    """compressed-tensors may give each group of layers its own."""
-    blocks = [quantization.get("weight_block_size", (128, 128) if quantization.get("quant_method") == "fp8" else None)]
-    for group in (quantization.get("config_groups") or {}).values():
-        weights = group.get("weights") or {}
-        blocks += [weights.get("block_structure"), weights.get("strategy") == "group" and (1, weights["group_size"])]
-    sides = frozenset(tuple(map(int, each.split("x") if isinstance(each, str) else each)) for each in blocks if each)
-    if any(len(each) != 2 or min(each) < 1 for each in sides):
-        raise ValueError("a block of quantization_config must have two sides of 1 or more")
-    return sides

@@ -66,12 +66,15 @@ def load_encoder(settings: ModelSettings, config: ModelConfig) -> Encoder | Pool
 
 def kernels_for(settings: ModelSettings, config: ModelConfig) -> AnyKernels:
     # In an encoder a norm follows every sum, so float16 has range enough, and an embedding needs its finer steps.
-    stored_dtype = "float16" if config.family.encoder else "fp8" if config.fp8 else config.dtype
+    stored_dtype = "float16" if config.family.encoder else config.dtype
+    # The fallback widens what is quantized.
+    scheme = None if settings.random_weights or config.fallback else config.scheme
     return choose_kernels(
         device=settings.device,
         backend=settings.backend,
         dtype=settings.dtype,
         stored_dtype=stored_dtype,
+        stored=scheme.coding if scheme else None,
         overflows_float16=config.family.overflows_float16,
         kv_cache_dtype=settings.kv_cache_dtype,
         quantization=settings.quantization,
@@ -93,7 +96,7 @@ def _open_weights(
         )
     if settings.random_weights or config.checkpoint is None:
         return config, RandomWeights(options.device)
-    weights = StoredWeights(config.checkpoint.weight_files(), config.fp8_blocks)
+    weights = StoredWeights(config.checkpoint.weight_files(), config.scheme)
     with kernels.active():
         if config.tied and weights.differ("lm_head.weight", f"{config.family.names.embedding}.weight"):
             config = replace(config, tied=False)  # fine-tuning has parted them, and left config.json as it was

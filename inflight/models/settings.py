@@ -25,8 +25,8 @@ class ModelSettings(Settings):
         "Precision of the arithmetic. The cpu backend runs both 16-bit types in integers; float16 is finer and slower.",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = setting("auto", "Precision of the KV cache. auto follows --dtype.")
-    quantization: Literal["int8", "fp8"] | None = setting(
-        None, "8-bit weights, made at load: int8 on CPUs, fp8 on GPUs."
+    quantization: Literal["int4", "int8", "fp8"] | None = setting(
+        None, "Smaller weights, made at load: int4, or int8 on CPUs and fp8 on GPUs."
     )
     gpu_memory_utilization: float = setting(1.0, "The share of a GPU's memory that this engine may take.", minimum=0.01)
     batch_invariant: bool = setting(False, "On a GPU, give the same bits under any load. The cpu backend always does.")

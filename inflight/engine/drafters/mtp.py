@@ -55,7 +55,7 @@ class MtpHead(DraftHead):
 def read_mtp(target: ModelConfig) -> Callable[[Decoder], MtpHead]:
     """Of several heads, the first makes every draft."""
     assert target.checkpoint
-    weights = StoredWeights(target.checkpoint.weight_files(), target.fp8_blocks)
+    weights = StoredWeights(target.checkpoint.weight_files(), target.scheme)
     after_last = target.family.names.layer.format(len(target.layers))
     for names in QWEN, MtpNames(*(after_last + name for name in DEEPSEEK)):
         if weights.has(f"{names.embedding_norm}.weight"):

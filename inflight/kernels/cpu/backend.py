@@ -39,7 +39,6 @@ from inflight.kernels.cpu.primitives.tile import COLUMNS
 from inflight.kernels.cpu.products import packing
 from inflight.kernels.cpu.products.arithmetic import choose_arithmetic
 from inflight.kernels.cpu.products.lookup import look_up
-from inflight.kernels.cpu.products.operands import padded
 from inflight.kernels.cpu.products.packing import PackedMatrix
 from inflight.kernels.cpu.products.panel import TEN_BITS
 from inflight.kernels.cpu.program import Bytes, Job, as_bytes, assemble, run
@@ -57,6 +56,7 @@ from inflight.kernels.interface import (
     Recurrence,
     Router,
 )
+from inflight.kernels.quantized import require_alike
 from inflight.kernels.states import States
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -98,7 +98,7 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
     def __init__(self, options: KernelOptions) -> None:
         self.options, self._arithmetic = options, choose_arithmetic(options)
         self._team = Team()
-        operands, weights, _, values = self._arithmetic
+        operands, weights, _, values, *_ = self._arithmetic
         self._types = [np.empty(0, np.uint8 if each is TEN_BITS else each) for each in (operands, weights, values)]
         self._arena = Arena()
         self._widest = self._scratch_rows = 0
@@ -107,7 +107,9 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
 
     @property
     def weight_bytes(self) -> float:
-        weights = self._arithmetic.weights
+        weights, stored = self._arithmetic.weights, self.options.stored
+        if self.options.quantization == "int4" or (stored and self._arithmetic.keeps_codes):
+            return super().weight_bytes
         return 10 / 8 if weights is TEN_BITS else int(np.dtype(weights).itemsize)
 
     def active(self) -> AbstractContextManager[None]:
@@ -115,10 +117,11 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
 
     def pack(self, linear: Linear) -> PackedMatrix:
         matrix = packing.pack(linear, self._arithmetic, self._arena, self._team)
-        self._widest, self._scratch_rows = max(self._widest, padded(matrix.job.inputs)), 0
+        self._widest, self._scratch_rows = max(self._widest, matrix.job.depth), 0
         return matrix
 
     def stack(self, matrices: Sequence[PackedMatrix]) -> CpuStack:
+        require_alike([(each.job._replace(panels=0, factors=0, order=0), each.order) for each in matrices])
         jobs = as_bytes(b"".join(encode(each.job) for each in matrices))
         return CpuStack(matrices, jobs, torch.empty(len(matrices) + 1, dtype=torch.int32, device="cpu"))
 
@@ -187,7 +190,7 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
             token_ids.contiguous().numpy(),
             as_bytes(encode(table.job)),
             result.numpy(),
-            table.panels.dtype == TEN_BITS,
+            self._arithmetic.weights is TEN_BITS,
         )
         self._team.run(look_up, *job, *self._types[:2])
         return result
@@ -239,7 +242,7 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
     def grouped_linear(self, x: Tensor, stack: CpuStack, routes: Tensor | None = None) -> Tensor:
         first, count = stack.matrices[0].job, len(stack.matrices)
         choices, sources = count if routes is None else routes.shape[1] // 2, x.shape[1] // first.inputs
-        words = padded(first.inputs) * np.dtype(self._arithmetic.operands).itemsize // 4
+        words = first.depth * np.dtype(self._arithmetic.operands).itemsize // 4
         room = [self._empty(x, (sources + choices) * width) for width in (1, words, 1, 1)]
         addresses = (each.data_ptr() for each in (stack.starts, *room))
         grouping = Grouping(stack.jobs.ctypes.data, count, _address(routes), choices, sources, *addresses)

@@ -27,12 +27,12 @@ from inflight.kernels.cpu.primitives.pointers import address, at, on_stack, per_
 from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel, share_out
 from inflight.kernels.cpu.products.experts import combine_rows, gather_pairs, route_rows, sort_pairs
 from inflight.kernels.cpu.products.linear import multiply_rows
-from inflight.kernels.cpu.products.operands import normalize_rows, padded, prepare_rows, scale_rows
+from inflight.kernels.cpu.products.operands import normalize_rows, prepare_rows, scale_rows
 
 Job = Projection | Normalization | Writing | Attending | Routing | Combining | Scaling | Recurring
 CODES = {kind: code for code, kind in enumerate(get_args(Job))}
 PROJECTING, NORMALIZING, WRITING, ATTENDING, ROUTING, COMBINING, SCALING, RECURRING = CODES.values()
-JOB_BYTES = 320
+JOB_BYTES = 384
 SERIAL_ROWS = 8  # one thread prepares this many rows sooner than a second thread would start
 Bytes = NDArray[np.uint8]
 
@@ -72,9 +72,7 @@ def run(
             in_parallel(team, prepare_rows, few, (rows * grouping.sources, projection, room, operands))
             if grouping.stack:
                 sort_pairs(rows, grouping)
-                in_parallel(
-                    team, gather_pairs, few, (rows, grouping, padded(projection.matrix.inputs) // per_word(operands))
-                )
+                in_parallel(team, gather_pairs, few, (rows, grouping, projection.matrix.depth // per_word(operands)))
             in_parallel(team, multiply_rows, threads, (rows, projection, room, operands, pointer(0, stored_type)))
         elif code == ROUTING:
             in_parallel(team, route_rows, few, (rows, decode(job, Routing)))

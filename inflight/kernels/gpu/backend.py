@@ -8,12 +8,14 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
+from torch.nn import functional
 
 from inflight.errors import InflightError
 from inflight.kernels.batch import Batch
 from inflight.kernels.gpu import experts, recurrence
 from inflight.kernels.gpu.attention import attend, merge
 from inflight.kernels.gpu.cache import GpuCache, write_kv
+from inflight.kernels.gpu.codes import INT4_GROUP, multiply_codes, pack_codes
 from inflight.kernels.gpu.device import Gpu, find_gpu
 from inflight.kernels.gpu.fp8 import FP8, quantize_weight
 from inflight.kernels.gpu.matmul import GpuMatrix, multiply, multiply_few
@@ -32,7 +34,7 @@ from inflight.kernels.interface import (
     Recurrence,
     Router,
 )
-from inflight.kernels.quantized import dequantized
+from inflight.kernels.quantized import Quantized, dequantized, round_to_int4
 from inflight.kernels.reference import view_blocks
 from inflight.kernels.states import States
 
@@ -60,14 +62,25 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
             _check_interpreter()
 
     def pack(self, linear: Linear) -> GpuMatrix:
-        device, dtype, weight = self.options.device, self.options.dtype, dequantized(linear.weight)
+        options, weight, scales = self.options, linear.weight, None
+        device, dtype = options.device, options.dtype
         bias = None if linear.bias is None else linear.bias.to(device, dtype, copy=True)
-        # Logits keep their precision, and FP8 products need sides that are multiples of 16.
-        spared = linear.vocabulary or linear.sensitive or any(side % 16 for side in weight.shape)
-        if self.options.quantization and not spared:
-            weight, scales = quantize_weight(weight.to(device).contiguous())
+        # Logits keep their precision, and so do the layers that a checkpoint in FP8 has spared.
+        spared = linear.vocabulary or linear.sensitive or (options.stored == ("fp8", 0) and isinstance(weight, Tensor))
+        if options.quantization == "int4" and not spared:
+            floats = functional.pad(dequantized(weight).to(device).float(), (0, -weight.shape[1] % INT4_GROUP))
+            rounded = round_to_int4(floats, INT4_GROUP, lambda scales: scales.to(dtype).float())
+            return pack_codes(linear, rounded.narrow(1, 0, weight.shape[1]), bias, options)
+        if options.quantization == "fp8" and not spared and not any(side % 16 for side in weight.shape):
+            if isinstance(weight, Quantized) and weight.code == "fp8" and weight.scales.shape[1] == 1:
+                own = weight.codes.view(FP8), weight.scales.flatten()[None]
+                weight, scales = (each.to(device, copy=True).contiguous() for each in own)
+            else:
+                weight, scales = quantize_weight(dequantized(weight).to(device).contiguous())
+        elif isinstance(weight, Quantized):
+            return pack_codes(linear, weight, bias, options)
         else:
-            weight, scales = weight.to(device, dtype, copy=True).contiguous(), None
+            weight = weight.to(device, dtype, copy=True).contiguous()
         tile = (
             None
             if self.options.batch_invariant or linear.vocabulary or linear.sensitive
@@ -108,16 +121,21 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
         rows = norm_rows(self.gpu, residual, delta, norm, up.scales is not None)
         if down.scales is None or not up.activation or up.takes_few(rows):
             return self.linear(self._product(rows, up), down)
-        product = multiply(self.gpu, self.options, rows, up)
+        product = self._multiply(rows, up)
         return self._product(activate(self.gpu, product, up.activation, up.gated, quantize=True), down)
 
     def _product(self, rows: ScaledRows, matrix: GpuMatrix, addend: Tensor | None = None) -> Tensor:
         if matrix.takes_few(rows) and addend is None:
             return multiply_few(self.gpu, self.options.dtype, rows, matrix)
-        product = multiply(self.gpu, self.options, rows, matrix)
+        product = self._multiply(rows, matrix)
         if addend is not None:
             product += addend
         return activate(self.gpu, product, matrix.activation, matrix.gated).values if matrix.activation else product
+
+    def _multiply(self, rows: ScaledRows, matrix: GpuMatrix) -> Tensor:
+        if matrix.coding:
+            return multiply_codes(self.gpu, self.options, rows.values, matrix)
+        return multiply(self.gpu, self.options, rows, matrix)
 
     def write_kv(self, qkv: Tensor, attention: Attention, plan: TritonPlan) -> None:
         write_kv(self.gpu, qkv, attention, plan.batch.positions, plan.batch.slots[plan.group], plan.cache)
@@ -142,7 +160,7 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
         return experts.route(self.gpu, logits, router)
 
     def grouped_linear(self, x: Tensor, stack: GpuMatrix, routes: experts.GpuRoutes | None = None) -> Tensor:
-        flat = x.view(-1, stack.weight.shape[2])
+        flat = stack.reordered(x.view(-1, stack.inputs or stack.weight.shape[2]))
         rows = ScaledRows(flat, None) if stack.scales is None else norm_rows(self.gpu, flat, None, None, quantize=True)
         return experts.multiply_groups(self.gpu, self.options, len(x), rows, stack, routes)
 

@@ -12,10 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from inflight.kernels.gpu.codes import BLOCK, coded_tile, sum_blocks
 from inflight.kernels.gpu.device import REGISTERS, Gpu
-from inflight.kernels.gpu.matmul import GpuMatrix, multiply_tile
+from inflight.kernels.gpu.matmul import GpuMatrix, finish_tile, multiply_tile, tile_rows
 from inflight.kernels.gpu.rows import ScaledRows
 from inflight.kernels.interface import KernelOptions, Router
+from inflight.kernels.quantized import require_alike
 
 LOWEST_RANK = tl.constexpr(-1e30)  # above minus infinity, which marks what cannot be chosen
 # Pairs, outputs, bytes of inputs, warps and stages. The first two were timed on an H100, at Qwen3-30B-A3B's shapes.
@@ -96,8 +98,9 @@ def route(gpu: Gpu, logits: Tensor, router: Router) -> GpuRoutes:
 
 
 def stack(matrices: Sequence[GpuMatrix]) -> GpuMatrix:
-    """Each of its tensors has a first dimension more."""
-    fields = [name for name, value in vars(matrices[0]).items() if isinstance(value, Tensor)]
+    """Each of its tensors but `order` has a first dimension more."""
+    require_alike([((each.coding, each.weight.dtype), each.order) for each in matrices])
+    fields = [name for name, value in vars(matrices[0]).items() if isinstance(value, Tensor) and name != "order"]
     return replace(matrices[0], **{name: torch.stack([getattr(each, name) for each in matrices]) for name in fields})  # type: ignore[arg-type]
 
 
@@ -108,6 +111,8 @@ def grouped_kernel(
     weight: tl.tensor,  # [MATRICES, OUTPUTS, inputs]
     weight_scales: tl.tensor,  # [MATRICES, OUTPUTS], or None
     bias: tl.tensor,  # likewise
+    group_scales: tl.tensor,  # with these two, CODE and GROUP, `weight` holds codes as in `sum_blocks`
+    zeros: tl.tensor,
     out: tl.tensor,  # [pairs, OUTPUTS], or half as wide if GATED
     counts: tl.tensor,  # these two are of GpuRoutes, or None if each token chooses every matrix
     members: tl.tensor,
@@ -123,6 +128,8 @@ def grouped_kernel(
     DEPTH: tl.constexpr,
     WHOLE_DEPTHS: tl.constexpr,
     PADDED_MATRICES: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     """A tile is PAIRS of one matrix's. The grid has as many as any routing needs, and those left over do nothing."""
     tile = tl.program_id(1)
@@ -139,36 +146,62 @@ def grouped_kernel(
         places = first + tl.arange(0, PAIRS)
         real = places < count
         pair = places * MATRICES + matrix if counts is None else tl.load(members + matrix * tokens + places, real, 0)
-        multiply_tile(
-            x,
-            x_scales,
-            (pair // SHARERS).to(tl.int64),
-            out,
-            pair.to(tl.int64),
-            real,
-            weight,
-            weight_scales,
-            bias,
-            matrix * OUTPUTS,
-            OUTPUTS,
-            inputs,
-            GATED,
-            KIND,
-            ROWS,
-            DEPTH,
-            OUTPUTS % ROWS == 0,
-            WHOLE_DEPTHS,
-        )
+        sources, targets = (pair // SHARERS).to(tl.int64), pair.to(tl.int64)
+        WHOLE: tl.constexpr = OUTPUTS % ROWS == 0
+        if CODE is not None:
+            rows, lines, end = tile_rows(OUTPUTS, GATED, ROWS, WHOLE), x + sources * inputs, tl.cdiv(inputs, DEPTH)
+            sums = sum_blocks(
+                lines,
+                real,
+                weight,
+                group_scales,
+                zeros,
+                matrix,
+                rows,
+                0,
+                end,
+                OUTPUTS,
+                inputs,
+                CODE,
+                GROUP,
+                WHOLE_DEPTHS,
+            )
+            rows += matrix * OUTPUTS
+            finish_tile(tl.trans(sums), out, targets, real[:, None], bias, rows, OUTPUTS, GATED, KIND, WHOLE)
+        else:
+            multiply_tile(
+                x,
+                x_scales,
+                sources,
+                out,
+                targets,
+                real,
+                weight,
+                weight_scales,
+                bias,
+                matrix * OUTPUTS,
+                OUTPUTS,
+                inputs,
+                GATED,
+                KIND,
+                ROWS,
+                DEPTH,
+                WHOLE,
+                WHOLE_DEPTHS,
+            )
 
 
 def multiply_groups(
     gpu: Gpu, options: KernelOptions, tokens: int, x: ScaledRows, stack: GpuMatrix, routes: GpuRoutes | None
 ) -> Tensor:
     """`x` has a row for each token or for each pair."""
-    matrices, outputs, inputs = stack.weight.shape
+    matrices, outputs, inputs = len(stack.weight), stack.weight.shape[-2], x.values.shape[1]
     choices = routes.weights.shape[1] if routes else matrices
     pairs, tile = tokens * choices, MANY_PAIRS_90 if gpu.capability == 90 else MANY_PAIRS
-    if options.dtype == torch.float32:
+    if stack.coding:
+        shape = coded_tile(pairs / matrices, options)
+        tile = shape.rows, shape.columns, BLOCK.value * stack.weight.itemsize, shape.warps, shape.stages
+    elif options.dtype == torch.float32:
         tile = FLOAT32_PAIRS
     elif pairs <= FEW_PAIRS[0] * matrices and not options.batch_invariant:
         tile = FEW_PAIRS
@@ -180,10 +213,11 @@ def multiply_groups(
         grouped_kernel,
         (triton.cdiv(outputs, columns), tiles),
         *x,
-        *(stack.weight, stack.scales, stack.bias, out),
+        *(stack.weight, stack.scales, stack.bias, stack.group_scales, stack.zeros, out),
         *(routes[1:] if routes else (None, None)),
         *(tokens, inputs, matrices, outputs, 1 if len(x.values) == pairs else choices, stack.gated, stack.activation),
         *(rows, columns, depth, inputs % depth == 0, triton.next_power_of_2(matrices)),
+        *(stack.coding or (None, None)),
         num_warps=warps,
         num_stages=stages,
         maxnreg=REGISTERS,

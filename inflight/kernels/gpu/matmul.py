@@ -12,6 +12,7 @@ from inflight.kernels.gpu.device import REGISTERS, Gpu, TileShape
 from inflight.kernels.gpu.rows import ScaledRows, activated
 from inflight.kernels.gpu.tiles import FEW_TOKENS
 from inflight.kernels.interface import Activation, KernelOptions
+from inflight.kernels.quantized import Coding
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,15 @@ class GpuMatrix:
     activation: Activation | None
     gated: bool
     tile: TileShape | None = None  # of `multiply_few`, if that suits it
+    # If `weight` holds codes, laid out as in `codes.py`:
+    coding: Coding | None = None
+    inputs: int = 0
+    group_scales: Tensor | None = None
+    zeros: Tensor | None = None
+    order: Tensor | None = None  # the input that each column meets, if they are not in order
+
+    def reordered(self, x: Tensor) -> Tensor:
+        return x if self.order is None else x.index_select(1, self.order)
 
     def takes_few(self, x: ScaledRows) -> bool:
         return self.tile is not None and 0 < len(x.values) <= FEW_TOKENS
@@ -103,12 +113,11 @@ def multiply_tile(
     A tensor core takes 64 rows on its left. With fewer tokens the weights go there, so that those need pad only to 16.
     """
     TOKENS: tl.constexpr = sources.shape[0]
-    rows, depths, real = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :], real[:, None]
-    if not WHOLE_ROWS:
-        rows %= outputs
-    if GATED:  # each row of the gate lies beside the row that it gates
-        rows = rows // 2 + rows % 2 * (outputs // 2)
-    rows += first
+    rows, depths, real = (
+        first + tile_rows(outputs, GATED, ROWS, WHOLE_ROWS),
+        tl.arange(0, DEPTH)[None, :],
+        real[:, None],
+    )
     weights, tokens = weight + rows.to(tl.int64)[:, None] * inputs + depths, x + sources[:, None] * inputs + depths
     sums = tl.zeros((ROWS, TOKENS) if TOKENS < 64 else (TOKENS, ROWS), tl.float32)
     for start in range(0, inputs, DEPTH):
@@ -125,10 +134,37 @@ def multiply_tile(
     if x_scales is not None:
         total *= tl.load(x_scales + sources[:, None], real, 0.0)
         total *= tl.load(weight_scales + rows)[None, :]
+    finish_tile(total, out, targets, real, bias, rows, outputs, GATED, KIND, WHOLE_ROWS)
+
+
+@triton.jit
+def tile_rows(outputs: tl.tensor, GATED: tl.constexpr, ROWS: tl.constexpr, WHOLE_ROWS: tl.constexpr) -> tl.tensor:
+    """This program's rows of a layer. Each row of a gate lies beside the row that it gates."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    if not WHOLE_ROWS:
+        rows %= outputs
+    if GATED:
+        rows = rows // 2 + rows % 2 * (outputs // 2)
+    return rows
+
+
+@triton.jit
+def finish_tile(
+    total: tl.tensor,  # [tokens, rows]
+    out: tl.tensor,  # the rest are as in `multiply_tile`
+    targets: tl.tensor,
+    real: tl.tensor,  # [tokens, 1]
+    bias: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
+) -> None:
     if bias is not None:
         total += tl.load(bias + rows)[None, :]
     if GATED:
-        gate, up = tl.split(tl.reshape(total, (TOKENS, ROWS // 2, 2)))
+        gate, up = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
         total = activated(gate, up, KIND)
     elif KIND is not None:
         total = activated(total, None, KIND)

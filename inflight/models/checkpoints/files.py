@@ -13,9 +13,10 @@ from inflight.errors import InflightError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 # Only what is read: offline, the Hub's client refuses a cached model that lacks any file that is asked for.
 SMALL_FILES = [
-    *("config.json", "generation_config.json", "adapter_config.json", WEIGHTS_INDEX),
+    *("config.json", "generation_config.json", "adapter_config.json", MODELOPT_CONFIG, WEIGHTS_INDEX),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "*[Pp]ooling*/config.json"),

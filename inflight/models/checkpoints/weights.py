@@ -1,7 +1,7 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
 import re
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from inflight.errors import InflightError
 from inflight.kernels.quantized import Quantized, dequantized
+from inflight.models.checkpoints.formats import MatrixReader, packed_names
+from inflight.models.checkpoints.quantization import UNDECLARED, Scheme
 
 PREFIX = re.compile(r"^(language_model\.|model\.|transformer\.|bert\.|roberta\.)*")
 # Other names for the same tensors, as in the first BERT checkpoints, in Mixtral and in Granite.
@@ -30,6 +32,7 @@ RENAMED = {
 # and Qwen's head for drafts.
 UNUSED = re.compile(
     r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|position_ids$|\.(input|activation|k|v|kv)_scale$"
+    r"|\.(input_global_scale|(input|k|v)_zero_point)$"
     r"|^(vision_tower|vision_embedder|multi_modal_projector|audio_tower|embed_vision|embed_audio|visual|mtp)\."
 )
 TEAR_COLUMNS = 16  # even in a sparse matrix, so many zeros lie under so many other values once in 4 billion rows
@@ -37,7 +40,7 @@ TEAR_COLUMNS = 16  # even in a sparse matrix, so many zeros lie under so many ot
 
 class Weights(Protocol):
     def take(self, name: str, *shape: int) -> Tensor | Quantized:
-        """The named tensor, which must have this shape."""
+        """The named tensor, which must have this shape. Stacked matrices, if quantized, lie one under the other."""
 
     def has(self, name: str) -> bool:
         """For choosing among the ways in which a part may be stored."""
@@ -52,33 +55,34 @@ class Weights(Protocol):
 class StoredWeights:
     """Reads one tensor at a time, so that the files are never in memory beside the model."""
 
-    def __init__(self, files: list[Path], fp8_blocks: Set[tuple[int, ...]]) -> None:
-        self.fp8_blocks = fp8_blocks
+    def __init__(self, files: list[Path], scheme: Scheme | None) -> None:
+        self.scheme = scheme
         for path in filter(_ends_in_zeros, files):
             raise _unwritten(path, "its last tensors")
         self.untaken = {_plain(key): (path, key) for path in files for key in _open(path).keys()}  # noqa: SIM118
 
     def take(self, name: str, *shape: int) -> Tensor | Quantized:
-        tensor = self._read(name)
-        if tensor.shape != shape:
+        tensor, found = self._weight(name)
+        if found != shape:
             raise InflightError(
-                f"The tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}: "
+                f"The tensor {name} has shape {list(found)}, but config.json implies {list(shape)}: "
                 "use the config.json that was saved with these weights."
             )
-        if not tensor.is_floating_point():
+        if isinstance(tensor, Tensor) and not tensor.is_floating_point():
             raise InflightError(f"The tensor {name} is {tensor.dtype}: choose a checkpoint with float weights.")
-        if tensor.dtype.itemsize == 1 and tensor.dim() != 2:
-            raise InflightError(f"{name} is FP8 and not one matrix: choose a checkpoint with experts one by one.")
-        return self._quantized(name, tensor) if tensor.dtype.itemsize == 1 else tensor
+        return tensor
 
     def has(self, name: str) -> bool:
-        return name in self.untaken
+        return any(each in self.untaken for each in (name, *packed_names(name)))
 
     def discard(self, prefix: str) -> None:
         self.untaken = {name: place for name, place in self.untaken.items() if not name.startswith(prefix)}
 
     def finish(self) -> None:
-        if unexpected := sorted(name for name in self.untaken if not UNUSED.search(name)):
+        unexpected = sorted(name for name in self.untaken if not UNUSED.search(name))
+        if self.scheme:  # AutoGPTQ gave every layer a bias
+            unexpected = [name for name in unexpected if not name.endswith(".bias") or self._read(name).any()]
+        if unexpected:
             raise InflightError(
                 f"The checkpoint has {len(unexpected)} unexpected tensor(s), such as {unexpected[0]}: "
                 "use the config.json that was saved with these weights."
@@ -88,12 +92,10 @@ class StoredWeights:
         """For transformers: a function that reads each tensor, by its name as stored. FP8 is widened to 16 bits."""
 
         def read(name: str) -> Tensor:
-            tensor = self._read(name)
-            if tensor.is_floating_point() and tensor.dtype.itemsize == 1:
-                return dequantized(self._quantized(name, tensor)).bfloat16()
-            return tensor
+            tensor, shape = self._weight(name)
+            return dequantized(tensor).bfloat16().view(shape) if isinstance(tensor, Quantized) else tensor
 
-        scales = ("weight_scale", "weight_scale_inv")
+        scales = ("weight_scale", "_scale_inv")
         return {key: partial(read, name) for name, (_, key) in self.untaken.items() if not name.endswith(scales)}
 
     def take_indices(self, name: str, count: int) -> Tensor:
@@ -106,33 +108,23 @@ class StoredWeights:
         stored = [_open(path).get_tensor(key) for path, key in filter(None, map(self.untaken.get, names))]
         return len(stored) == 2 and not torch.equal(stored[0], stored[1].to(stored[0].dtype))
 
+    def _weight(self, name: str) -> tuple[Tensor | Quantized, tuple[int, ...]]:
+        if self.scheme:
+            return MatrixReader(self.scheme, name, self.untaken, self._read).matrix()
+        tensor = self._read(name)
+        if tensor.is_floating_point() and tensor.dtype.itemsize == 1:
+            return MatrixReader(UNDECLARED, name, self.untaken, self._read).unpack(tensor)
+        return tensor, tensor.shape
+
     def _read(self, name: str) -> Tensor:
         if name not in self.untaken:
             raise InflightError(f"The checkpoint lacks the tensor {name}: check config.json, or download it again.")
         path, key = self.untaken.pop(name)
         # Each opening maps the file afresh, and the pages leave resident memory with the tensor.
         tensor: Tensor = _open(path).get_tensor(key)
-        if tensor.dim() >= 2 and _is_torn(tensor.flatten(0, -2)):
+        if tensor.dim() >= 2 and _is_torn(tensor.flatten(0, 1).flatten(1) if tensor.dim() > 2 else tensor):
             raise _unwritten(path, f"a stretch of {key}")
         return tensor
-
-    def _quantized(self, name: str, stored: Tensor) -> Quantized:
-        """FP8 weights come with one scale for the tensor, for each row, or for each block."""
-        scale = self._read(f"{name}_scale_inv" if f"{name}_scale_inv" in self.untaken else f"{name}_scale")
-        scale = scale if scale.dim() == 2 else scale.reshape(-1, 1)
-        rows, columns = stored.shape
-        fitting = {
-            (min(height, rows), min(width, columns))
-            for height, width in {(rows, columns), (1, columns), *self.fp8_blocks}
-            if scale.shape == (-(-rows // height), -(-columns // width))
-        }
-        if len(fitting) != 1 or not scale.is_floating_point():
-            raise InflightError(
-                f"The scales of {name} are {list(scale.shape)} of {scale.dtype}, which quantization_config does not "
-                "explain: use the config.json that was saved with these weights."
-            )
-        height, width = fitting.pop()
-        return Quantized(stored, scale.float().repeat_interleave(height, dim=0)[:rows], width)
 
 
 class RandomWeights:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from inflight.kernels.interface import Activation, Router
-from inflight.kernels.quantized import dequantized
+from inflight.kernels.quantized import Quantized, dequantized
 from inflight.models.checkpoints.values import Values, read_size
 from inflight.models.layers.interface import FeedForward
 from inflight.models.layers.linear import Cut, Dense, ForwardPass, Module, Stream
@@ -162,13 +162,14 @@ class ExpertsConfig:
             yield [up.rows(slice(first, None, 2)) for first in (0, 1)] if self.style.interleaved else [up], down
 
     def _unstacked(self, loader: Loader, name: str, outputs: int, inputs: int) -> Iterator[Module]:
-        turned = self.style.interleaved
-        weights = dequantized(
-            loader.weights.take(name, self.count, *((inputs, outputs) if turned else (outputs, inputs)))
-        )
+        turned = self.style.interleaved and not loader.weights.has(f"{name}_blocks")  # MXFP4 has outputs first
+        rows, columns = (inputs, outputs) if turned else (outputs, inputs)
+        weights = loader.weights.take(name, self.count, rows, columns)
         biases = loader.tensor(f"{name}_bias", self.count, outputs) if self.style.biased else None
-        for index, weight in enumerate(weights):
-            yield Module(name, weight.T.contiguous() if turned else weight, None if biases is None else biases[index])
+        for index in range(self.count):
+            weight = weights.narrow(0, index * rows, rows) if isinstance(weights, Quantized) else weights[index]
+            weight = dequantized(weight).T.contiguous() if turned else weight
+            yield Module(name, weight, None if biases is None else biases[index])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ class Loader:
 
     def module(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Module:
         """For a part that rearranges a layer's rows before it gives them to `linear`."""
-        if self.transposed:
+        if self.transposed and not self.weights.has(f"{name}.qweight"):
             weight: Tensor | Quantized = dequantized(self.weights.take(f"{name}.weight", inputs, outputs)).T
         else:
             weight = self.weights.take(f"{name}.weight", outputs, inputs)
@@ -102,11 +102,12 @@ class Loader:
         return 1 + beta * periods.float().log1p()
 
     def _joined(self, parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
-        """One under the other. They stay quantized if all are, in groups of one size."""
+        """One under the other. They stay quantized if all are, in the same way."""
         quantized = [part for part in parts if isinstance(part, Quantized)]
-        if len(quantized) == len(parts) and len({part.group_size for part in quantized}) == 1:
-            values, scales = [part.values for part in quantized], [part.scales for part in quantized]
-            return Quantized(self._stacked(values), torch.cat(scales), quantized[0].group_size)
+        if len(quantized) == len(parts) and all(map(quantized[0].joins, quantized)):
+            codes = self._stacked([part.codes for part in quantized])
+            scales, zeros = (torch.cat([getattr(part, name) for part in quantized]) for name in ("scales", "zeros"))
+            return replace(quantized[0], codes=codes, scales=scales, zeros=zeros)
         return self._stacked([dequantized(part) for part in parts])
 
     def _stacked(self, parts: list[Tensor]) -> Tensor:
@@ -118,7 +119,10 @@ class Loader:
 
 
 def finite(name: str, weight: Tensor | Quantized) -> Tensor | Quantized:
-    for tensor in (weight.values.half(), weight.scales) if isinstance(weight, Quantized) else (weight,):
+    tensors = [weight.scales if isinstance(weight, Quantized) else weight]
+    if isinstance(weight, Quantized) and weight.code == "fp8":
+        tensors.append((weight.codes & 127).amax().view(torch.float8_e4m3fn).float())  # the last code is NaN
+    for tensor in tensors:
         # The extremes are NaN if any value is, and are found 50 times as fast as `isfinite` of every value.
         if tensor.is_cpu and not all(map(math.isfinite, tensor.aminmax())):
             raise InflightError(f"The tensor {name} holds NaN or infinity: download it again, or use another model.")

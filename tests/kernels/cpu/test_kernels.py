@@ -17,6 +17,7 @@ MODES = {
     "float16": {"dtype": "float16"},
     "default": {},
     "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
 }
 
 
@@ -149,7 +150,9 @@ def test_a_replay_that_runs_out_of_memory_harms_no_later_call(monkeypatch, alloc
 
 
 def test_weight_bytes_are_those_packed(checks):
-    assert checks.kernels.pack(Linear(checks.random(64, 128))).panels.nbytes == 64 * 128 * checks.kernels.weight_bytes
+    scales = 64 * 4 * 3 * (checks.options.quantization == "int4")
+    packed = checks.kernels.pack(Linear(checks.random(64, 128))).panels.nbytes
+    assert packed == 64 * 128 * checks.kernels.weight_bytes + scales
 
 
 def test_work_is_done_when_no_helper_turns_up(monkeypatch):

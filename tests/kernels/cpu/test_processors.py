@@ -18,7 +18,7 @@ AVX2 = SSE + ",+avx,+avx2,+fma"
 
 @pytest.mark.parametrize(
     ("name", "features", "modes"),
-    [("nehalem", SSE, "default or sampling"), ("haswell", AVX2, "default or int8")],
+    [("nehalem", SSE, "default or sampling"), ("haswell", AVX2, "default or int8 or int4")],
     ids=["without AVX2", "AVX2"],
 )
 def test_an_older_processors_kernels_pass_their_tests(name, features, modes):

@@ -41,7 +41,7 @@ def test_every_kernel_compiles_and_fits(reports, release, gpu):
     assert ("few_tokens" in kernels) == (gpu == "sm_90")
     assert (
         kernels - {"few_tokens"}
-        == {"norm", "write_kv", "attention", "merge", "activation", "matmul", "sample"} | EXPERTS | RECURRENT
+        == {"norm", "write_kv", "attention", "merge", "activation", "matmul", "coded", "sample"} | EXPERTS | RECURRENT
     )
     context = next(row for row in part["rows"] if row["kernel"].startswith("attention 128"))
     assert context["matrix_instruction"] == ("wgmma" if gpu == "sm_90" else "mma")

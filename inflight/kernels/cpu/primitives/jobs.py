@@ -24,6 +24,26 @@ class MatrixJob(NamedTuple):
     outputs: int = 0  # after the gate
     activation: int = 0
     gated: int = 0
+    depth: int = 0  # the inputs, with padding
+    rotated: int = 0  # see `ROTATION`
+    order: Address = 0  # [depth], int32: the input that each weight meets, or -1. 0 if they are in order
+    # These two are for weights that are stored as codes:
+    first_tile: Address = 0  # a function, which takes a number of rows and the address of a `CodedTile`
+    group_size: int = 0
+
+
+class CodedTile(NamedTuple):
+    """See `multiply_panel`."""
+
+    sums: Address
+    rows: Address
+    stride: int
+    stored: Address
+    groups: int
+    group_steps: int
+    surplus: Address
+    copy: Address
+    copy_stride: int
 
 
 class Scratch(NamedTuple):

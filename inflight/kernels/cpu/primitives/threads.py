@@ -169,6 +169,17 @@ def _call_part(typing: Any, function: Any, part: Any, data: Any) -> Any:
 
 
 @intrinsic
+def call_with(typing: Any, function: Any, number: Any, record: Any) -> Any:
+    """Call a function that `address_of` compiled, with a number and the address of a record."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.ptrtoint(cgutils.alloca_once_value(builder, args[2]), Index)
+        builder.call(builder.inttoptr(args[0], PART.as_pointer()), [args[1], address])
+
+    return types.void(types.intp, types.intp, record), emit
+
+
+@intrinsic
 def in_parallel(typing: Any, mailboxes: Any, work: Any, parts: Any, job: Any) -> Any:
     """Call `work(part, parts, *job)` for each part, and wait for all. There must be a mailbox for each."""
     work_signature = typing.resolve_function_type(work, (types.intp, types.intp, *job), {})

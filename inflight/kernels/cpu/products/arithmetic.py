@@ -10,6 +10,8 @@ from inflight.kernels.cpu.primitives.jit import BYTE_PRODUCTS
 from inflight.kernels.cpu.products.panel import TEN_BITS
 from inflight.kernels.interface import KernelOptions
 
+WIDEST = 4095  # such a weight and an activation add up within 16 bits
+
 
 class Arithmetic(NamedTuple):
     operands: Any  # the rows that a linear layer multiplies
@@ -17,6 +19,8 @@ class Arithmetic(NamedTuple):
     weight_limit: int
     # In the cache. Their errors average out, so 8 bits do. Those of keys are exponentiated, so keys always get 16.
     values: Any
+    keeps_codes: bool = False  # of a quantized checkpoint, in place of `weights`
+    rounds_to_int4: bool = False  # likewise, all but tables and sensitive layers
 
 
 def choose_arithmetic(options: KernelOptions) -> Arithmetic:
@@ -25,7 +29,9 @@ def choose_arithmetic(options: KernelOptions) -> Arithmetic:
             raise InflightError("--dtype float32 means float32 arithmetic: drop it or --quantization.")
         return Arithmetic(np.float32, np.float32, 0, np.float32)
     if options.quantization:
-        return Arithmetic(np.uint8 if BYTE_PRODUCTS else np.int16, np.int8, 127, np.int8)
+        return Arithmetic(
+            np.uint8 if BYTE_PRODUCTS else np.int16, np.int8, 127, np.int8, False, options.quantization == "int4"
+        )
     if options.dtype == torch.float16:
-        return Arithmetic(np.int16, np.int16, 4095, np.int16)  # a weight and an activation add up within 16 bits
-    return Arithmetic(np.int16, TEN_BITS, 511, np.int8)
+        return Arithmetic(np.int16, np.int16, WIDEST, np.int16, True)
+    return Arithmetic(np.int16, TEN_BITS, 511, np.int8, True)

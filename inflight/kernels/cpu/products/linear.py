@@ -6,13 +6,12 @@ import numpy as np
 
 from inflight.kernels.cpu.primitives.functions import activate, gate
 from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined
-from inflight.kernels.cpu.primitives.jobs import Grouping, MatrixJob, Projection, Scratch, decode, encode
-from inflight.kernels.cpu.primitives.pointers import Pointer, at, on_stack, per_word, pointer
+from inflight.kernels.cpu.primitives.jobs import CodedTile, Grouping, MatrixJob, Projection, Scratch, decode, encode
+from inflight.kernels.cpu.primitives.pointers import Pointer, address, at, on_stack, per_word, pointer
 from inflight.kernels.cpu.primitives.rows import load_until, store_until
 from inflight.kernels.cpu.primitives.simd import Vector, fma, load
-from inflight.kernels.cpu.primitives.threads import share
+from inflight.kernels.cpu.primitives.threads import call_with, share
 from inflight.kernels.cpu.primitives.tile import COLUMNS, TILE_SIZE
-from inflight.kernels.cpu.products.operands import padded
 from inflight.kernels.cpu.products.panel import (
     AHEAD_BYTES,
     PANEL_ROWS,
@@ -45,7 +44,7 @@ def multiply_rows(
 ) -> None:
     """A thread takes an even share of the tiles, panel by panel, so a panel comes from memory once."""
     sums, copy = on_stack(TILE_SIZE, np.float32), pointer(scratch.private + part * scratch.private_bytes, np.int16)
-    stride, scales = padded(job.matrix.inputs), pointer(scratch.scales, np.float32)
+    stride, scales = job.matrix.depth, pointer(scratch.scales, np.float32)
     steps, order = stride // (2 * per_word(operands)), job.grouping.order
     cost, spent = _cost_of_groups(job.grouping), 0
     for number in range(job.grouping.matrices):
@@ -60,8 +59,9 @@ def multiply_rows(
         for index in range(first_task // tiles, ceil_div(end_task, tiles)):
             stored = matrix.panels + index * matrix.panel_bytes
             factors = at(pointer(matrix.factors, np.float32), index * 3 * COLUMNS)
-            surplus, copy_stride = pointer(at(factors, 2 * COLUMNS), np.int32), STEP_VECTORS * (tiles > COPY_TILES)
-            panel = Panel(pointer(stored, stored_type), steps, surplus, copy, copy_stride)
+            surplus, coded = pointer(at(factors, 2 * COLUMNS), np.int32), matrix.first_tile != 0
+            copy_stride = STEP_VECTORS * (tiles > (1 if coded else COPY_TILES))
+            panel = Panel(pointer(address(copy) if coded else stored, stored_type), steps, surplus, copy, copy_stride)
             first, end = max(first_task - index * tiles, 0), min(end_task - index * tiles, tiles)
             ahead, size = stored + matrix.panel_bytes, matrix.panel_bytes
             if (index + 1) * tiles >= end_task:
@@ -72,13 +72,24 @@ def multiply_rows(
                 first_row, end_row = group.first_row + first_row, group.first_row + end_row
                 row_surplus = at(pointer(scratch.surplus, np.int32), first_row)
                 left = OperandRows(at(operands, first_row * stride), stride, end_row - first_row, row_surplus)
-                multiply_panel(sums, left, panel, tile == first, ahead + (tile - first - 1) * size, size)
+                if coded and tile == first:
+                    _multiply_codes(sums, left, panel, stored, matrix)
+                else:
+                    multiply_panel(sums, left, panel, tile == first, ahead + (tile - first - 1) * size, size)
                 if job.addend:  # decided here, so that the usual loop is compiled without it
                     _finish_tile(
                         sums, first_row, end_row, index, factors, scales, matrix, job.addend, order, job.result
                     )
                 else:
                     _finish_tile(sums, first_row, end_row, index, factors, scales, matrix, 0, order, job.result)
+
+
+@inlined
+def _multiply_codes(sums: Pointer, rows: OperandRows, panel: Panel, stored: int, matrix: MatrixJob) -> None:
+    groups = matrix.depth // matrix.group_size
+    left, right = (address(sums), address(rows.start), rows.stride), (stored, groups, panel.steps // groups)
+    job = CodedTile(*left + right + (address(panel.surplus), address(panel.copy), panel.copy_stride))
+    call_with(matrix.first_tile, rows.count, job)
 
 
 @inlined

@@ -11,7 +11,7 @@ from inflight.kernels.cpu.primitives.pointers import Pointer, at, per_word, poin
 from inflight.kernels.cpu.primitives.rows import scale_row
 from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel, share
 from inflight.kernels.cpu.primitives.tile import COLUMNS, VECTORS
-from inflight.kernels.cpu.products.operands import pad_and_rotate, padded
+from inflight.kernels.cpu.products.operands import pad_and_rotate
 from inflight.kernels.cpu.products.panel import TEN_BITS
 
 GROUP_BYTES = TEN_BITS.itemsize
@@ -30,7 +30,7 @@ def look_up(
     matrix, parts = decode(start_of(encoded_matrix), MatrixJob), min(len(mailboxes), len(ids))
     if len(ids) and not 0 <= ids.min() <= ids.max() < matrix.panel_count * COLUMNS:
         raise IndexError("There is no such row.")
-    scratch = np.empty((parts, padded(matrix.inputs)), np.float32)
+    scratch = np.empty((parts, matrix.depth), np.float32)
     job = ids, matrix, start_of(result), scratch, ten_bits, pointer(0, operand_type), pointer(0, stored_type)
     in_parallel(start_of(mailboxes), _look_up_share, max(parts, 1), job)
 
@@ -47,7 +47,7 @@ def _look_up_share(
     operand_type: Pointer,
     stored_type: Pointer,
 ) -> None:
-    width, size = padded(matrix.inputs), per_word(operand_type)
+    width, size = matrix.depth, per_word(operand_type)
     values = at(start_of(scratch), part * width)
     for row in range(*share(len(ids), part, parts)):
         panel, column = divmod(ids[row], COLUMNS)
@@ -58,7 +58,7 @@ def _look_up_share(
                 values[index] = _ten_bit_weight(start + vector // 4 * GROUP_BYTES, vector % 4, place)
             else:
                 values[index] = pointer(start, stored_type)[vector * LANES * size + place]
-        pad_and_rotate(values, values, width, size > 1)
+        pad_and_rotate(values, values, width, width, size > 1)
         scale = pointer(matrix.factors, np.float32)[panel * 3 * COLUMNS + column]
         scale_row(at(result, row * matrix.inputs), values, matrix.inputs, scale)
 

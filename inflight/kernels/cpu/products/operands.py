@@ -1,7 +1,6 @@
 """Making rows ready to multiply: the residual sum, the norm, and for integers a rotation and a scale."""
 
 import numpy as np
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from inflight.kernels.cpu.primitives.jit import LANES, helper, inlined, kernel
@@ -15,11 +14,6 @@ from inflight.kernels.cpu.products.panel import row_surplus
 # Rows and weights are both multiplied by a Hadamard matrix of this size. That leaves their product as it is, but
 # spreads an outlier over its group, so that it no longer sets the scale of its row.
 ROTATION = 64
-
-
-@register_jitable(forceinline=True)  # Python calls it too
-def padded(width: int) -> int:
-    return width + -width % ROTATION
 
 
 @helper
@@ -46,7 +40,7 @@ def scale_rows(part: int, parts: int, rows: int, job: Scaling) -> None:
 
 @helper
 def prepare_rows(part: int, parts: int, rows: int, job: Projection, scratch: Scratch, operands: Pointer) -> None:
-    width, stride = job.matrix.inputs, padded(job.matrix.inputs)
+    width, stride = job.matrix.inputs, job.matrix.depth
     ready = pointer(scratch.private + part * scratch.private_bytes, np.float32)
     for row in range(*share(rows, part, parts)):
         values, result = at(pointer(job.x, np.float32), row * width), at(operands, row * stride)
@@ -57,7 +51,12 @@ def prepare_rows(part: int, parts: int, rows: int, job: Projection, scratch: Scr
         if job.norm.weight:
             normalize(ready, values, width, job.norm)
             values = ready
-        pad_and_rotate(ready, values, width, per_word(result) > 1)
+        if job.matrix.order:
+            sources, reordered = pointer(job.matrix.order, np.int32), at(ready, stride)
+            for index in range(stride):
+                reordered[index] = values[sources[index]] if sources[index] >= 0 else np.float32(0)
+            values = reordered
+        pad_and_rotate(ready, values, stride if job.matrix.order else width, stride, job.matrix.rotated != 0)
         if per_word(result) == 4:
             scale = narrow_to(result, ready, stride, row_peak(ready, stride), 127)
         else:
@@ -71,12 +70,12 @@ def prepare_rows(part: int, parts: int, rows: int, job: Projection, scratch: Scr
 @kernel
 def rotate(rows: NDArray[np.float32]) -> None:
     """In place. The width is a multiple of ROTATION."""
-    pad_and_rotate(start_of(rows), start_of(rows), rows.size, True)
+    pad_and_rotate(start_of(rows), start_of(rows), rows.size, rows.size, True)
 
 
 @inlined
-def pad_and_rotate(result: Pointer, row: Pointer, width: int, rotate: bool) -> None:
-    for group in range(0, width, ROTATION):
+def pad_and_rotate(result: Pointer, row: Pointer, width: int, depth: int, rotate: bool) -> None:
+    for group in range(0, depth, ROTATION):
         for index in range(0, ROTATION, LANES):
             values = load_until(row, group + index, width)
             store(result, group + index, hadamard(values) if rotate else values)
