@@ -93,9 +93,8 @@ class NoWeights(NamedTuple):
 
 def meta_model(config: ModelConfig, kernels: TritonKernels) -> Decoder:
     """Of tensors that have shapes and no values."""
-    return build_decoder(
-        replace(config.with_one_layer_each(), max_positions=1024), kernels, NoWeights(kernels.options.stored)
-    )
+    weights = NoWeights(kernels.options.stored)
+    return build_decoder(replace(config.with_one_layer_each(), max_positions=1024), kernels, weights)
 
 
 def compile_kernels(capability: int) -> Rows:

@@ -124,7 +124,7 @@ def latency(subject: Subject, profile: Path) -> Rows:
     yield {"figure": "seconds from loading to a first token", "ours": time.perf_counter() - start}
     first, last = engine.run([engine.tokens(inputs)], outputs + 1)
     floor = engine.least_seconds(ceilings, 1, 0, 1)
-    known = _beside(subject, h100.MS_A_TOKEN[bool(subject.settings.quantization)])
+    known = _beside(subject, h100.MS_A_TOKEN[subject.settings.quantization == "fp8"])
     yield {"figure": "ms a token, one request", "ours": 1e3 * (last - first) / outputs, "floor": 1e3 * floor, **known}
     if subject.gpu:
         timed = TimedRunner(engine.runner)
@@ -164,7 +164,7 @@ def steps(subject: Subject) -> Rows:
             batches = SyntheticBatches([Span(length - new, new)] * count, 16, subject.device)
             needed = batches.blocks * model.cache_layout.block_bytes(model.kernels, 16)
             if length <= model.max_positions and needed < 0.9 * free_memory(subject.device):
-                before = released[bool(model.kernels.options.quantization)]
+                before = released[model.kernels.options.quantization == "fp8"]
                 row = {"variant": variant, "step": f"{'contexts ' * (new > 1)}{count} x {length}"}
                 yield row | _step_times(subject, model, batches, count) | {"8B on an H100, 0.1.0": before or ""}
         del model
@@ -197,7 +197,7 @@ def throughput(subject: Subject, variant: str, waves: int = 1) -> Rows:
         return
     ceilings, model = measure_ceilings(subject), replace(subject.settings, **subject.precisions()[variant])
     engine = TimedEngine(load_model(model), SchedulingSettings(max_batch_size=2048 if subject.gpu else None))
-    limits, quantized = engine.runner.limits, bool(engine.model.kernels.options.quantization)
+    limits, quantized = engine.runner.limits, engine.model.kernels.options.quantization == "fp8"
     for inputs, outputs in list(h100.THROUGHPUT if subject.gpu else CPU_WORKLOADS)[: 1 if waves > 1 else None]:
         if inputs + outputs > limits.max_seq_len:
             continue

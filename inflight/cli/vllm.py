@@ -52,6 +52,7 @@ def _drafter(value: str) -> list[str]:
 
 
 _SUFFIXED = r"\d+(\.\d+)?[kKmM]"
+_STORED = r"(gptq|awq)(_marlin)?|compressed-tensors|modelopt(_fp4)?|mxfp4|fbgemm_fp8|moe_wna16"
 ROWS = [
     Rule("--model", ANY, "MODEL", "{}"),
     Rule("-tp", ANY, "--tp-size", "--tp-size {}"),
@@ -66,13 +67,14 @@ ROWS = [
     Rule("--no-enable-chunked-prefill", None, "--chunking off", "--chunking off"),
     Rule("--load-format", "dummy", "dummy is --random-weights", "--random-weights"),
     Rule("--allowed-origins", r"(?s)\s*\[.*", "--allowed-origin, for each", _origins),
-    Rule("--quantization -q", "int8|fp8", "fp8 and int8 mean the same here", "--quantization {}"),
+    Rule("--quantization -q", "int4|int8|fp8", "fp8, int8 and int4 are made at load", "--quantization {}"),
     Rule("--speculative-config -sc", ANY, "--speculate, with ngram, mtp or the draft model", _drafter),
     Rule("--spec-method", "ngram|mtp", "With ngram or mtp, --speculate", "--speculate {}"),
     Rule("--device-memory-utilization", ANY, "--gpu-memory-utilization", "--gpu-memory-utilization {}"),
     Rule("--gpu-memory-utilization", ANY, "It counts on a GPU, not on a CPU", "--gpu-memory-utilization {}"),
     # Accepted, with a line that says why they are not needed.
     Rule("--max-model-len", "-1|auto", "auto, or -1, is the default", ""),
+    Rule("--quantization -q", _STORED, "A checkpoint says itself how it is quantized", ""),
     Rule("--enable-prefix-caching --enable-chunked-prefill --async-scheduling", None, "This is the default", ""),
     Rule("--enable-prompt-tokens-details --enable-request-id-headers", None, "Answers always have them", ""),
     Rule("--enable-auto-tool-choice --enable-reasoning", None, "Tools and thinking need no flag", ""),
@@ -101,7 +103,7 @@ ROWS = [
     Rule("--pipeline-parallel-size -pp", "1", "1 is the default", ""),
     # Refused.
     Rule("--pipeline-parallel-size -pp --cpu-offload-gb", ANY, "Split the model with --tp-size, or quantize it"),
-    Rule("--quantization -q", ANY, "Other methods are not read: serve 16-bit or FP8 weights"),
+    Rule("--quantization -q", ANY, "Other methods are not read: serve the 16-bit weights with int4"),
     Rule("--speculative-config -sc --spec-method --spec-model", ANY, "Give --speculate ngram, mtp or a model"),
     Rule("--allowed-origins", ANY, "Give a JSON list, or --allowed-origin for each"),
     Rule("--enable-lora", None, "Merge the adapter into the weights"),

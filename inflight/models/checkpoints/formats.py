@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from inflight.errors import InflightError
-from inflight.kernels.quantized import BITS, Code, Quantized
+from inflight.kernels.quantized import Code, Quantized
 from inflight.models.checkpoints.quantization import Scheme
 
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
@@ -78,7 +78,7 @@ class MatrixReader:
             bits = 8 if stored.shape[-1] == -(-inputs // 4) else 4
             codes = _unpacked(stored, bits)[..., :inputs]
         else:
-            bits = BITS[self.scheme.coding.code] if stored.min() >= -8 and stored.max() < 8 else 8
+            bits = 4 if self.scheme.coding.code == "int4" and stored.min() >= -8 and stored.max() < 8 else 8
             codes = stored.view(torch.uint8) + (1 << bits - 1)
         # Its integers are signed. Words hold them plus half of their range, which is how we want them.
         if zeros is None:

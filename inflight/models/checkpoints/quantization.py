@@ -94,6 +94,13 @@ def _compressed_tensors(config: Values) -> Scheme:
     return _scheme("compressed-tensors", Coding(codes[0] if codes else "fp8", 0), *blocks)
 
 
+def _fp8(config: Values) -> Scheme:
+    if "weight_block_size" in config:
+        return _scheme("fp8", Coding("fp8", 0), config["weight_block_size"])
+    # AutoFP8 names no block, and scales by tensor. transformers would take blocks of 128.
+    return UNDECLARED._replace(blocks=frozenset([(128, 128)]))
+
+
 def _modelopt(config: Values) -> Scheme:
     require("ModelOpt's quant_algo", config["quant_algo"], list(MODELOPT), f"config.json or {MODELOPT_CONFIG}")
     return _scheme("modelopt", MODELOPT[config["quant_algo"]])
@@ -104,7 +111,7 @@ READERS: dict[str, Callable[[Values], Scheme]] = {
     "awq": _gptq_or_awq,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
-    "fp8": lambda config: _scheme("fp8", Coding("fp8", 0), config.get("weight_block_size", (128, 128))),
+    "fp8": _fp8,
     "fbgemm_fp8": lambda _: UNDECLARED,
     "mxfp4": lambda _: _scheme("mxfp4", MXFP4),
 }

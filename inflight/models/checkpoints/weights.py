@@ -171,6 +171,7 @@ def _ends_in_zeros(path: Path) -> bool:
     """Whether the file's last two matrices are nothing but zeros."""
     file = _open(path)
     matrices = [key for key in file.offset_keys() if len(file.get_slice(key).get_shape()) >= 2]
+    matrices = [key for key in matrices if not key.endswith(("_zero_point", "qzeros"))]  # which may well be zeros
     last = (file.get_tensor(key).view(torch.uint8) for key in matrices[-2:])
     return len(matrices) > 1 and not any(each[:1].any() or each.any() for each in last)
 

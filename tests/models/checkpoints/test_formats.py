@@ -189,6 +189,17 @@ def test_modelopt_may_be_declared_in_its_own_file_alone(tmp_path):
     assert_refused(tmp_path, "quant_algo 'W4A8_AWQ'")
 
 
+def test_zero_points_of_zero_at_a_files_end_are_not_damage(tmp_path):
+    """Early releases of compressed-tensors saved them, unpacked, also where they said nothing."""
+    pack, config = FORMATS["w4"]
+
+    def with_zeros(weight):
+        stored, plain = pack(weight)
+        return stored | {"weight_zero_point": torch.zeros_like(stored["weight_scale"], dtype=torch.int8)}, plain
+
+    assert_logits(tmp_path, save_quantized(tmp_path, with_zeros, config), "reference")
+
+
 def test_int4_is_not_made_again_of_a_checkpoint_in_4_bits(tmp_path):
     save_quantized(tmp_path, *FORMATS["awq"])
     assert torch.equal(*(logits_in_steps(tmp_path, backend="cpu", quantization=each) for each in (None, "int4")))

@@ -136,7 +136,8 @@ def _coded_for_bytes(rows: Tensor) -> Panels:
 
 def _in_words(rows: Tensor, word: torch.dtype = torch.int32) -> Tensor:
     """[panels * COLUMNS, depth] -> [panels, words, COLUMNS * elements a word]. Moving whole words makes this quick."""
-    return rows.contiguous().view(word).unflatten(0, (-1, COLUMNS)).transpose(1, 2).contiguous().view(rows.dtype)
+    words = rows.contiguous().view(word).view(len(rows) // COLUMNS, COLUMNS, -1)
+    return words.transpose(1, 2).contiguous().view(rows.dtype)
 
 
 def _in_nibbles(codes: Tensor) -> Tensor:
