@@ -19,7 +19,8 @@ from inflight.bench.reports.report import VERSION
 from inflight.errors import InflightError
 
 # Neighbours in a queue share their luck, so a run's requests are resampled in blocks, and not one by one.
-BLOCKS, RESAMPLES, CONFIDENCE = 10, 400, 99
+BLOCKS, RESAMPLES = 10, 200
+DEVIATIONS = 3.25 * (BLOCKS / (BLOCKS - 1)) ** 0.5  # Student's t for 99%; resampling so few blocks understates a spread
 Columns = Mapping[str, NDArray[np.float64]]
 
 
@@ -139,7 +140,7 @@ def compare_runs(base: SavedRun, other: SavedRun, noise: float) -> dict[str, dic
             judged = "within noise"
         elif min(base.summary["requests"], other.summary["requests"]) < metric.fewest:
             judged = "too few requests"
-        elif metric.of_requests and _may_be_chance(metric.of_requests, base, other, draws):
+        elif metric.of_requests and abs(after - before) <= DEVIATIONS * _spread(metric.of_requests, base, other, draws):
             judged = "within noise"
         else:
             judged = "better" if (after > before) == metric.more_is_better else "worse"
@@ -147,8 +148,8 @@ def compare_runs(base: SavedRun, other: SavedRun, noise: float) -> dict[str, dic
     return compared
 
 
-def _may_be_chance(figure: Callable[[Columns], float], base: SavedRun, other: SavedRun, draws: NDArray[Any]) -> bool:
-    """Both runs get the same draws of blocks, so that what they share, such as a ramp or a burst, cancels."""
+def _spread(figure: Callable[[Columns], float], base: SavedRun, other: SavedRun, draws: NDArray[Any]) -> float:
+    """The deviation of their difference. Both get the same draws, so that a ramp or a burst in both cancels."""
 
     def resampled(run: SavedRun) -> Iterator[float]:
         blocks = np.array_split(np.arange(run.summary["requests"]), BLOCKS)
@@ -157,9 +158,8 @@ def _may_be_chance(figure: Callable[[Columns], float], base: SavedRun, other: Sa
             yield figure({name: column[chosen] for name, column in run.requests.items()})
 
     with np.errstate(all="ignore"):  # a draw may have only requests that failed, or that ended at one moment
-        differences = np.nan_to_num(np.subtract(list(resampled(other)), list(resampled(base))))
-        low, high = np.percentile(differences, [50 - CONFIDENCE / 2, 50 + CONFIDENCE / 2], method="nearest")
-    return bool(low <= 0 <= high)
+        differences = np.subtract(list(resampled(other)), list(resampled(base)))
+    return float(np.ma.masked_invalid(differences).std()) if np.isfinite(differences).any() else math.inf
 
 
 def conclusion(base: SavedRun, other: SavedRun, compared: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
