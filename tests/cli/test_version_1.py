@@ -16,6 +16,7 @@ from inflight.server.settings import ServerSettings
 
 SIMULATE = "simulate steps.jsonl --profile profile.json --config config.yaml"
 CONFIG = {"policy": "prefill-first", "max_num_tokens": 128, "max_batch_size": 4, "kv_cache_tokens": 512}
+NO_EXPERTS = {"experts": 0, "chosen_experts": 0}
 LENGTHS = {"completed": 6, "mean_input_tokens": 211 / 6, "mean_output_tokens": 26 / 6}
 
 
@@ -40,6 +41,7 @@ def test_every_value_of_the_config_and_the_profile_is_read(inflight):
     assert config.items() <= vars(ServerSettings.of({"config": "config.yaml"})).items()
     assert asdict(load_profile("profile.json")) == profile | {
         "limits": profile["limits"] | {"windows": (0,), "state_tokens": 0},
+        "costs": NO_EXPERTS | profile["costs"],
         "token_bytes": 0,
     }
 
@@ -77,7 +79,7 @@ def test_tune_starts_from_the_config_and_keeps_its_other_settings(inflight):
 
 def test_the_log_fits_to_the_same_profile(inflight):
     assert "Fitted to 17 steps" in inflight("profile steps.jsonl --config config.yaml --out new.json").stdout
-    assert read("new.json")["costs"] == pytest.approx(read("profile.json")["costs"])
+    assert read("new.json")["costs"] == pytest.approx(NO_EXPERTS | read("profile.json")["costs"])
     assert read("new.json")["limits"]["max_num_tokens"] == CONFIG["max_num_tokens"]
 
 
