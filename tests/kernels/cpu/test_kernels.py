@@ -106,7 +106,8 @@ def test_sums_do_not_overflow_when_rows_and_weights_line_up(checks, spacing):
     row[::spacing] = 3e4
     rows = torch.stack([row, -row] * 6)
     product = checks.kernels.linear(rows, checks.kernels.pack(Linear(rows / 1e9)))
-    torch.testing.assert_close(product, rows @ rows.T / 1e9, rtol=0.01, atol=0)
+    clipped = 0.03 * (checks.options.quantization == "int4")  # off each group's extremes
+    torch.testing.assert_close(product, rows @ rows.T / 1e9, rtol=0.01 + clipped, atol=0)
 
 
 def test_a_row_of_nan_harms_no_other(checks):

@@ -154,8 +154,10 @@ class _CodedLoop:
         builder, tables = self.builder, BYTES(table * (LANES // 4))
         if "ssse3" in FEATURES:
             return call(builder, X86.format("pshuf.b"), BYTES, tables, indices)
+        if "neon" in FEATURES:
+            return call(builder, "llvm.aarch64.neon.tbl1.v16i8", BYTES, tables, indices)
         result = BYTES(None)
-        for place in map(I32, range(BYTES.count)):  # LLVM knows this for Arm's one instruction
+        for place in map(I32, range(BYTES.count)):
             entry = builder.extract_element(tables, builder.extract_element(indices, place))
             result = builder.insert_element(result, entry, place)
         return result
