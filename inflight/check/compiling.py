@@ -13,6 +13,7 @@ from inflight.kernels.gpu.absent import GPUS, absent_gpu, usage
 from inflight.kernels.gpu.backend import TritonKernels
 from inflight.kernels.gpu.device import REGISTERS
 from inflight.kernels.interface import Draw, KernelOptions
+from inflight.kernels.low_rank import laid_out
 from inflight.kernels.quantized import Coding, Quantized
 from inflight.kernels.reference_checks import MIXED, TOKEN_COUNTS
 from inflight.kernels.synthetic import Span, SyntheticBatches, random_codes
@@ -71,6 +72,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "experts in MXFP4": (GPT_OSS, {"stored": Coding("fp4", 32)}),
     "layer norms, float32": (GPT2, {"dtype": torch.float32, "batch_invariant": True}),
 }
+ADAPTED = "8B", "layer norms, float32"
 
 
 class NoWeights(NamedTuple):
@@ -106,6 +108,8 @@ def compile_kernels(capability: int) -> Rows:
             known = len(gpu.compiled)
             kernels = TritonKernels(replace(KernelOptions(device=META, dtype=torch.bfloat16), **options), gpu)
             synthetic_step(meta_model(read_config(BASE | changes), kernels))
+            if variant in ADAPTED:
+                adapters_step(kernels)
             for name, binary in list(gpu.compiled.values())[known:]:
                 used = usage(name, binary)
                 wide = capability == 90 and name.startswith(("attention 128", "attention 64", "few_tokens"))
@@ -117,6 +121,13 @@ def compile_kernels(capability: int) -> Rows:
                 }
                 found = ", ".join(filter(faults.get, faults))
                 yield {"triton": triton.__version__, "variant": variant, **used._asdict(), "faults": found}
+
+
+def adapters_step(kernels: TritonKernels) -> None:
+    """Queries, keys and values, at ranks that take two blocks, none and one."""
+    layer, dtype = laid_out(0, [(32, 4096), (0, 1024), (8, 1024)], 4096, META), kernels.options.dtype
+    memory, x = (torch.empty((8, width), dtype=dtype, device=META) for width in (layer.size, layer.inputs))
+    kernels.low_rank(x, layer, kernels.plan_adapters(memory, x.new_empty(8, dtype=torch.int32)))
 
 
 def synthetic_step(model: Decoder, spans: Sequence[Span] = MIXED) -> None:

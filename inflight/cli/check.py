@@ -22,7 +22,7 @@ class CheckSettings(ModelSettings):
     model: str = setting("auto", "Whose shape to test and time, on random weights. auto picks one for the device.")
 
 
-@with_settings(CheckSettings, argument="model", without={"random_weights"})
+@with_settings(CheckSettings, argument="model", without={"random_weights", "lora"})
 def check(
     context: typer.Context,
     settings: CheckSettings,

@@ -12,7 +12,7 @@ from inflight.errors import InflightError
 from inflight.settings import suggestion
 
 ANY = "(?s:.*)"
-TAKE_SEVERAL = ("--api-key", "--served-model-name")
+TAKE_SEVERAL = ("--api-key", "--served-model-name", "--lora-modules")
 
 
 class Rule(NamedTuple):
@@ -38,6 +38,10 @@ def _length(flag: str) -> Callable[[str], list[str]]:
 
 def _origins(value: str) -> list[str]:
     return ["--allowed-origin=" + each for each in json.loads(value)]
+
+
+def _adapter(value: str) -> list[str]:
+    return ["--lora=" + ("{name}={path}".format_map(json.loads(value)) if value.lstrip().startswith("{") else value)]
 
 
 def _drafter(value: str) -> list[str]:
@@ -70,6 +74,7 @@ ROWS = [
     Rule("--quantization -q", "int4|int8|fp8", "fp8, int8 and int4 are made at load", "--quantization {}"),
     Rule("--speculative-config -sc", ANY, "--speculate, with ngram, mtp or the draft model", _drafter),
     Rule("--spec-method", "ngram|mtp", "With ngram or mtp, --speculate", "--speculate {}"),
+    Rule("--lora-modules", r"(?s)\s*{.*|[^=]+=.+", "--lora, for each", _adapter),
     Rule("--device-memory-utilization", ANY, "--gpu-memory-utilization", "--gpu-memory-utilization {}"),
     Rule("--gpu-memory-utilization", ANY, "It counts on a GPU, not on a CPU", "--gpu-memory-utilization {}"),
     # Accepted, with a line that says why they are not needed.
@@ -94,6 +99,10 @@ ROWS = [
     Rule("--enable-flashinfer-autotune --disable-hybrid-kv-cache-manager", None, "It only tunes vLLM", ""),
     Rule("--spec-tokens --num-speculative-tokens", ANY, "The engine chooses the number of drafts", ""),
     Rule("--distributed-executor-backend", ANY, "Ranks are processes on one machine", ""),
+    Rule("--enable-lora --fully-sharded-loras", None, "--lora is enough", ""),
+    Rule(
+        "--max-lora-rank --max-cpu-loras --lora-dtype", ANY, "All adapters are loaded, at their ranks, in --dtype", ""
+    ),
     Rule("--swap-space", ANY, "A paused request is computed again, not swapped", ""),
     Rule("--language-model-only", None, "Only a model's text half is loaded", ""),
     Rule("--limit-mm-per-prompt --mm-processor-cache-gb --mm-encoder-tp-mode", ANY, "Requests hold only text", ""),
@@ -106,8 +115,8 @@ ROWS = [
     Rule("--quantization -q", ANY, "Other methods are not read: serve the 16-bit weights with int4"),
     Rule("--speculative-config -sc --spec-method --spec-model", ANY, "Give --speculate ngram, mtp or a model"),
     Rule("--allowed-origins", ANY, "Give a JSON list, or --allowed-origin for each"),
-    Rule("--enable-lora", None, "Merge the adapter into the weights"),
-    Rule("--lora-modules --max-loras --max-lora-rank --max-cpu-loras", ANY, "Merge the adapter into the weights"),
+    Rule("--lora-modules", ANY, "Give NAME=PATH, or JSON with a name and a path"),
+    Rule("--default-mm-loras --lora-target-modules", ANY, "An adapter is applied whole, and to text"),
     Rule("--task --runner --convert", ANY, "Only generation, embeddings and reranking are served"),
     Rule("--scheduler-cls", ANY, "Write a policy, and give it as --policy FILE.py:CLASS"),
     Rule("--kv-cache-memory-bytes --num-gpu-blocks-override", ANY, "Use --kv-cache-tokens"),
@@ -133,9 +142,11 @@ def _translated(args: list[str], takes_value: dict[str, bool]) -> list[str]:
     listing = None  # a flag of vLLM's that takes the bare words behind it
     while rest and rest[-1] != "--":
         if not (word := rest.pop()).startswith("-"):
-            words += [listing, word] if listing and has_model else [word]
-            has_model = True
-            continue
+            if not (listing and has_model):
+                words.append(word)
+                has_model = True
+                continue
+            word = f"{listing}={word}"
         written, equals, value = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
         flag = written.replace("_", "-").partition(".")[0]  # --a.b sets one key of a JSON value
         rows = [row for row in ROWS if flag in row.flags.split()]

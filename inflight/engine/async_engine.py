@@ -107,11 +107,16 @@ class AsyncEngine:
         await self._client.close()
 
     async def generate(
-        self, prompt: Prompt, params: SamplingParams | None = None, options: RequestOptions | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        options: RequestOptions | None = None,
+        adapter: str | None = None,
     ) -> AsyncIterator[Output]:
         """What is new of each choice, as it comes. Closing or cancelling the iterator aborts the request."""
-        tokens = await self.off_loop(len(prompt), lambda: self.frontend.encode(prompt))
-        choices = self.frontend.choices([tokens], params or SamplingParams(), _one_call(options))
+        frontend = self.frontend.for_adapter(adapter)
+        tokens = await self.off_loop(len(prompt), lambda: frontend.encode(prompt))
+        choices = frontend.choices([tokens], params or SamplingParams(), _one_call(options))
         async with aclosing(self._run(choices)) as outputs:
             async for delta in outputs:
                 yield delta

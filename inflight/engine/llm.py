@@ -26,6 +26,7 @@ from inflight.params import SamplingParams
 from inflight.scheduler.request import FinishReason, Update
 
 Params = SamplingParams | Sequence[SamplingParams] | None  # for all prompts, or one for each
+Adapters = str | Sequence[str | None] | None  # likewise, by name; None for the model itself
 
 
 class LLM:
@@ -49,25 +50,36 @@ class LLM:
             raise InflightError(self._closed_because)
         return self._loop
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, adapter: Adapters = None
+    ) -> list[Output]:
         """The answers in the prompts' order, `n` for each. A prompt is text or token ids."""
         outputs: dict[int, Output] = {}
-        for delta in self.stream(prompts, params):
+        for delta in self.stream(prompts, params, adapter):
             join_into(outputs, delta)
         return [outputs[index] for index in sorted(outputs)]
 
-    def chat(self, messages: Messages | Sequence[Messages], params: Params = None, **variables: Any) -> list[Output]:
+    def chat(
+        self, messages: Messages | Sequence[Messages], params: Params = None, adapter: Adapters = None, **variables: Any
+    ) -> list[Output]:
         """Answer a conversation, or each of several. `variables` go to the chat template."""
-        self.front.check_variables(variables)
         conversations: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        return self.generate([self.chat_prompt(each, **variables) for each in conversations], params)
+        fronts = self._fronts(adapter, len(conversations))
+        for front in dict.fromkeys(fronts):
+            front.check_variables(variables)
+        prompts = [
+            self.chat_prompt(each, it.adapter, **variables) for each, it in zip(conversations, fronts, strict=True)
+        ]
+        return self.generate(prompts, params, adapter)
 
-    def chat_prompt(self, messages: Messages, **variables: Any) -> list[int]:
-        return self.front.encode(self.front.render(messages, variables), special_tokens=False)
+    def chat_prompt(self, messages: Messages, adapter: str | None = None, **variables: Any) -> list[int]:
+        return self.front.encode(self.front.for_adapter(adapter).render(messages, variables), special_tokens=False)
 
-    def stream(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> Generator[Output, None, None]:
+    def stream(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, adapter: Adapters = None
+    ) -> Generator[Output, None, None]:
         """What is new of each answer, step by step. Closing the iterator aborts what is unfinished."""
-        return self._run(self._choices(listed(prompts), params))
+        return self._run(self._choices(listed(prompts), params, adapter))
 
     def embed(
         self, inputs: Prompt | Sequence[Prompt], overflow: Overflow = "refuse", dimensions: int | None = None
@@ -108,7 +120,13 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _choices(self, prompts: Sequence[Prompt], params: Params) -> list[Choice]:
+    def _fronts(self, adapter: Adapters, count: int) -> list[Frontend]:
+        names = adapter if isinstance(adapter, list | tuple) else [adapter] * count
+        if len(names) != count:
+            raise RequestError(f"There are {count} prompts and {len(names)} adapters: give one, or one each.")
+        return list(map(self.front.for_adapter, names))  # type: ignore[arg-type]
+
+    def _choices(self, prompts: Sequence[Prompt], params: Params, adapter: Adapters) -> list[Choice]:
         """Every prompt is checked before any runs."""
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if not all(isinstance(own, SamplingParams) for own in each):
@@ -118,9 +136,11 @@ class LLM:
                 f"There are {len(prompts)} prompts and {len(each)} SamplingParams: give one, or one each."
             )
         choices: list[Choice] = []
-        for number, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+        for number, (prompt, own, front) in enumerate(
+            zip(prompts, each, self._fronts(adapter, len(each)), strict=True)
+        ):
             try:
-                choices += self.front.choices([self.front.encode(prompt)], own, RequestOptions(), len(choices))
+                choices += front.choices([front.encode(prompt)], own, RequestOptions(), len(choices))
             except RequestError as error:
                 raise RequestError(f"Prompt {number}: {error}", error.param, error.code) from None
         return choices

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+class SeatAdapters(NamedTuple):
+    memory: Tensor  # [slots, size], like `Kernels.adapter_memory`: an adapter in each row
+    slots: Tensor  # [seats]; -1 for the base model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,3 +28,4 @@ class Batch:
     # One for each cache group:
     slots: Sequence[Tensor]  # [tokens], block * block_size + offset of each token's K and V; -1 for padding
     block_tables: Sequence[Tensor]  # [seats, most blocks a sequence]
+    adapters: SeatAdapters | None = None

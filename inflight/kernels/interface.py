@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 from inflight.kernels.batch import Batch
 from inflight.kernels.quantized import BITS, Coding, Quantized
@@ -22,6 +22,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "clamped_silu"]
 Quantization = Literal["int4", "int8", "fp8"]
 # gpt-oss's is x * sigmoid(SLOPE * x), with x held below CLAMP. What it gates is held within +-CLAMP, and has 1 added.
 CLAMP, SLOPE = 7.0, 1.702
+MAX_RANK = 512  # of an adapter
 
 # Each backend lays these out as it likes.
 Matrix = TypeVar("Matrix")
@@ -54,6 +55,26 @@ class Linear:
     gated: bool = False  # the result is activation(first half of the outputs) * second half
     vocabulary: bool = False  # `embed` can read its rows, and its products are logits
     sensitive: bool = False  # small, and its errors are costly: a backend that can spare it `quantization` does
+
+
+class LowRankPart(NamedTuple):
+    """The two factors for a stretch of a layer's outputs: see `low_rank.factors_of`."""
+
+    start: int  # in an adapter's row
+    rank: int  # the largest of any adapter, which the others fill up with zeros; perhaps 0
+    column: int  # the first
+    columns: int
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """Where every adapter keeps what it adds to one linear layer."""
+
+    parts: Sequence[LowRankPart]  # side by side, they cover the outputs
+    table: Tensor  # [parts, 4], int64, on the device: the same
+    inputs: int
+    outputs: int  # before the gate
+    size: int  # in an adapter's row
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,6 +238,18 @@ class Kernels(Protocol[Matrix, Cache, Plan]):
     def mlp(self, residual: Tensor, delta: Tensor | None, norm: Norm, up: Matrix, down: Matrix) -> Tensor:
         """Two layers in a row, so that a backend may keep what lies between them in a form of its own."""
         return self.linear(self.norm_linear(residual, delta, norm, up), down)
+
+    def adapter_memory(self, adapters: int, size: int) -> Tensor:
+        """[adapters, size], unwritten, on the host, in the type that `low_rank` reads."""
+        import torch
+
+        return torch.empty((adapters, size), dtype=self.options.dtype)
+
+    def plan_adapters(self, memory: Tensor, slots: Tensor) -> Any:
+        """Whatever `low_rank` needs of a step. `slots`, [tokens] int32, has each token's row of `memory`, or -1."""
+
+    def low_rank(self, x: Tensor, layer: LowRank, plan: Any) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]: what each token's adapter adds to a layer, or zeros."""
 
     def multiply_add(self, x: Tensor, factor: Tensor | float = 1.0, addend: Tensor | None = None) -> None:
         """x = x * factor + addend, in place. A tensor `factor` is like x, or [tokens, 1]."""

@@ -21,10 +21,12 @@ from inflight.kernels.interface import (
     KernelOptions,
     Kernels,
     Linear,
+    LowRank,
     Norm,
     Recurrence,
     Router,
 )
+from inflight.kernels.low_rank import factors_of
 from inflight.kernels.quantized import dequantized
 from inflight.kernels.reference_recurrence import recur
 from inflight.kernels.states import States
@@ -116,6 +118,16 @@ class ReferenceKernels(Kernels[PlainMatrix, PagedCache, PlainPlan]):
         if delta is not None:
             residual += delta
         return self.linear(self.norm(residual, norm), matrix)
+
+    def plan_adapters(self, memory: Tensor, slots: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return [(memory[slot], slots == slot) for slot in slots.unique().tolist() if slot >= 0]
+
+    def low_rank(self, x: Tensor, layer: LowRank, plan: list[tuple[Tensor, Tensor]]) -> Tensor:
+        result = x.new_zeros((len(x), layer.outputs))
+        for adapter, tokens in plan:
+            factors = (factors_of(adapter, part, layer.inputs) for part in layer.parts)
+            result[tokens] = torch.cat([x[tokens] @ a.T @ b for a, b in factors], dim=1)
+        return result
 
     def join(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, dim=1)

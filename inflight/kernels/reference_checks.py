@@ -21,6 +21,7 @@ from inflight.kernels.interface import (
     Recurrence,
     Router,
 )
+from inflight.kernels.low_rank import factors_of, laid_out
 from inflight.kernels.quantized import Quantized
 from inflight.kernels.reference import ReferenceKernels, pool_memory
 from inflight.kernels.states import COPIES, COPY_TABLES, States, StateShape
@@ -181,6 +182,19 @@ class ReferenceChecks:
         return self._error(
             mixed(self.kernels, self._given), mixed(self.reference, torch.clone), 2 * self._product_tolerance
         )
+
+    def low_rank(self, inputs: int, parts: Sequence[tuple[int, int]], tokens: int = 53) -> float:
+        """`parts` has the rank and the columns of each. One token is NaN, and harms no other."""
+        kernels, device, layer = self.kernels, self.options.device, laid_out(64, parts, inputs, self.options.device)
+        memory = torch.zeros((4, 64 + layer.size), device=device)
+        for factor in (each for row in memory for part in layer.parts for each in factors_of(row, part, inputs)):
+            factor.copy_(self.random(*factor.shape) / 8)
+        slots = torch.tensor([3, -1, 0, 3, 3, 1, 3] * tokens, dtype=torch.int32, device=device)[:tokens]
+        x, held = self.random(tokens, inputs), kernels.adapter_memory(*memory.shape).copy_(memory).to(device)
+        x[0] = torch.nan
+        ours = kernels.low_rank(self._given(x), layer, kernels.plan_adapters(held, slots))
+        theirs = self.reference.low_rank(x, layer, self.reference.plan_adapters(memory, slots))
+        return self._error(ours[1:] + 0.01, theirs[1:] + 0.01)  # the base's rows have no length
 
     def by_head(self, heads: int, outputs: int, inputs: int, tokens: int = 19) -> float:
         """Of `grouped_linear` without routes."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Self
 
 from inflight.errors import InflightError
+from inflight.models.checkpoints.adapters import CONFIG, MERGE, Adapter, open_base, read_adapter
 from inflight.models.checkpoints.files import Checkpoint, open_checkpoint
 from inflight.models.checkpoints.head import Head, pools, read_head
 from inflight.models.checkpoints.quantization import Scheme, read_scheme
@@ -64,6 +65,7 @@ class ModelConfig:
     dtype: str  # of the stored weights
     scheme: Scheme | None  # by which they are quantized
     fallback: FallbackConfig | None = None  # with one, the layers are transformers', and none is described here
+    adapters: tuple[Adapter, ...] = ()
     # For an encoder, or a decoder that embeds:
     head: Head | None = None
     first_position: int = 0  # its row in the table of positions
@@ -113,20 +115,29 @@ class ModelConfig:
 
 
 def load_config(settings: ModelSettings) -> ModelConfig:
-    if settings.model in SHAPES:
+    """If the model is an adapter, this is its base, and it is the first of the `adapters`, under the model's name."""
+    checkpoint = None if settings.model in SHAPES else open_checkpoint(settings.model, settings.revision)
+    adapters = []
+    if checkpoint and (checkpoint.folder / CONFIG).exists():
+        adapters.append(read_adapter(settings.model, checkpoint))
+        checkpoint = open_base(adapters[0])
+    adapters += [read_adapter(name, open_checkpoint(path)) for name, path in settings.adapter_paths.items()]
+    config = _load_base(settings, checkpoint)
+    if adapters and (config.head or config.fallback):
+        what = "an embedding model or a reranker" if config.head else "a model that runs through transformers"
+        raise InflightError(f"{adapters[0]} cannot be served on {what}: {MERGE}")
+    return replace(config, adapters=tuple(adapters))
+
+
+def _load_base(settings: ModelSettings, checkpoint: Checkpoint | None) -> ModelConfig:
+    if checkpoint is None:
         if not settings.random_weights:
             raise InflightError(f"{settings.model} is a built-in shape without weights: add --random-weights.")
         return _choose_config(settings, SHAPES[settings.model], None)
-    checkpoint = open_checkpoint(settings.model, settings.revision)
-    if (checkpoint.folder / "adapter_config.json").exists():
-        raise InflightError(
-            f"{settings.model} holds an adapter (adapter_config.json), and adapters are not implemented: "
-            "merge it into the weights with peft's merge_and_unload, and save those in a folder of their own."
-        )
     stored = checkpoint.read_json("config.json")
     if not stored:
-        raise InflightError(f"{settings.model} has no config.json: give a model in the Hugging Face format.")
-    with reading_config(settings.model):
+        raise InflightError(f"{checkpoint.name} has no config.json: give a model in the Hugging Face format.")
+    with reading_config(checkpoint.name):
         return _choose_config(settings, stored, checkpoint)
 
 

@@ -29,6 +29,7 @@ class Decoder(Stack):
     final_norm: Norm
     head: Table
     tapped: tuple[int, ...] = ()  # layers whose inputs `forward` gives too, after the hidden state in each row
+    adapter_weights: Tensor | None = None  # [adapters, size], on the host: a row for each of the config's
 
     @classmethod
     def load(cls, config: ModelConfig, loader: Loader) -> Self:
@@ -58,11 +59,15 @@ class Decoder(Stack):
 
     def run_layers(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         kernels, plans = self.kernels, self.cache_layout.plan(self.kernels, batch, cache)
-        filled = kernels.replay(self._fill_cache, x, plans) if self._replayable else self._fill_cache(x, plans)
+        fill, given = (
+            (self._fill_adapted, [*plans, self._adapting(batch)]) if batch.adapters else (self._fill_cache, plans)
+        )
+        filled = kernels.replay(fill, x, given) if self._replayable else fill(x, given)
         # The cache is complete now, so only the rows that yield logits need to go on.
         residual, mixed, *taps = (rows.index_select(0, batch.output_rows) for rows in filled)
         inputs = x.index_select(0, batch.output_rows) if self.layer_inputs else None
-        delta = finish_layer(ForwardPass(kernels, self.ranks, plans, inputs), self.layers[-1], residual, mixed)
+        run = ForwardPass(kernels, self.ranks, plans, inputs, self._adapting(batch, batch.output_rows))
+        delta = finish_layer(run, self.layers[-1], residual, mixed)
         return kernels.join(residual + delta, *taps) if taps else residual + delta
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -83,12 +88,27 @@ class Decoder(Stack):
         if self.positions is not None:
             embedded += self.positions.embed(self.kernels, batch.positions)
         if self.layer_inputs:
-            return self.kernels.join(self.layer_inputs.embed(self.kernels, batch.token_ids, embedded), embedded)
+            run = ForwardPass(self.kernels, self.ranks, (), adapters=self._adapting(batch))
+            return self.kernels.join(self.layer_inputs.embed(run, batch.token_ids, embedded), embedded)
         return embedded
 
-    def _fill_cache(self, x: Tensor, plans: Sequence[Any]) -> tuple[Tensor, ...]:
+    def _adapting(self, batch: Batch, rows: Tensor | None = None) -> Any:
+        """The plan of the adapters, for these rows or for all. Padding goes with the last sequence."""
+        if not batch.adapters:
+            return None
+        rows = (
+            torch.arange(len(batch.positions), dtype=torch.int32, device=batch.seats.device) if rows is None else rows
+        )
+        seats = batch.seats.index_select(0, torch.searchsorted(batch.query_starts[:-1], rows, right=True) - 1)
+        return self.kernels.plan_adapters(batch.adapters.memory, batch.adapters.slots.index_select(0, seats))
+
+    def _fill_adapted(self, x: Tensor, plans: Sequence[Any]) -> tuple[Tensor, ...]:
+        """A function of its own, so that it is recorded apart."""
+        return self._fill_cache(x, plans[:-1], plans[-1])
+
+    def _fill_cache(self, x: Tensor, plans: Sequence[Any], adapters: Any = None) -> tuple[Tensor, ...]:
         """Everything up to the last layer's `mix`. Returns the residual stream, that `mix`'s result, and the taps."""
-        run, delta = ForwardPass(self.kernels, self.ranks, plans, x if self.layer_inputs else None), None
+        run, delta = ForwardPass(self.kernels, self.ranks, plans, x if self.layer_inputs else None, adapters), None
         start = len(self.layers) * self.config.layer_input_width
         residual = self.kernels.columns(x, start, self.config.width) if start else x
         taps = {}

@@ -13,6 +13,7 @@ from inflight.models.config import ModelConfig, load_config
 from inflight.models.decoder import Decoder
 from inflight.models.encoder import Encoder, PooledDecoder
 from inflight.models.interface import Model
+from inflight.models.layers.adapters import AdapterLoader
 from inflight.models.layers.loader import Loader
 from inflight.models.settings import ModelSettings
 
@@ -38,12 +39,15 @@ def load_model(settings: ModelSettings, config: ModelConfig | None = None, rank:
         raise InflightError(f"{settings.model} needs a native family for this. {config.fallback.reason}")
     config = config.shard(rank, ranks)
     kernels = kernels_for(settings, config)
+    adapters = AdapterLoader(config.adapters, kernels) if config.adapters else None
     config, weights = _open_weights(settings, config, kernels)
-    return build_decoder(config, kernels, weights, rank, ranks)
-
-
-def build_decoder(config: ModelConfig, kernels: AnyKernels, weights: Weights, rank: int = 0, ranks: int = 1) -> Decoder:
     with _loader(config, kernels, weights, rank, ranks) as loader:
+        model = Decoder.load(config, replace(loader, adapters=adapters))
+        return replace(model, adapter_weights=adapters.finish()) if adapters else model
+
+
+def build_decoder(config: ModelConfig, kernels: AnyKernels, weights: Weights) -> Decoder:
+    with _loader(config, kernels, weights) as loader:
         return Decoder.load(config, loader)
 
 

@@ -1,5 +1,6 @@
 """Which model to load, where, and at what precision."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,8 +10,11 @@ from inflight.settings import Settings, setting
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Settings):
-    model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face name or a folder.")
+    model: str = setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face name or a folder, of a model or an adapter."
+    )
     revision: str | None = setting(None, "The branch, tag or commit of a Hugging Face model.")
+    lora: tuple[str, ...] = setting((), "NAME=PATH: an adapter that requests choose by its name; repeatable.")
     model_impl: Literal["auto", "native", "transformers"] = setting(
         "auto", "Whose layers run. auto takes a native family if there is one, and otherwise transformers'."
     )
@@ -33,6 +37,20 @@ class ModelSettings(Settings):
     random_weights: bool = setting(False, "Load no weights, for benchmarks. MODEL may then be a built-in shape.")
 
     def __post_init__(self) -> None:
+        if isinstance(given := vars(self)["lora"], Mapping):
+            object.__setattr__(self, "lora", [f"{name}={path}" for name, path in given.items()])
         super().__post_init__()
+        names = {self.model}
+        for each in self.lora:
+            name, _, path = each.partition("=")
+            if not name or not path:
+                raise InflightError(f"--lora must be NAME=PATH, not {each!r}.")
+            if name in names:
+                raise InflightError(f"--lora has the name {name!r}, which is taken: give each adapter its own.")
+            names.add(name)
         if self.gpu_memory_utilization > 1:
             raise InflightError(f"--gpu-memory-utilization must be at most 1, not {self.gpu_memory_utilization:g}.")
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        return dict(each.partition("=")[::2] for each in self.lora)

@@ -51,6 +51,7 @@ class Stack:
             *(part.check(checks, block_size) for part in feed_forwards.values()),
             {"sample": checks.sample(config.vocab_size)},
             *(part.check(checks, block_size) for part in mixers.values()),
+            {"adapters": checks.low_rank(config.width, [(20, 72), (0, 8), (8, 136)])} if config.adapters else {},
         ]
         return {name: max(other.get(name, 0.0) for other in found) for errors in found for name in errors}
 

@@ -14,7 +14,7 @@ SLACK = 8  # a replica takes no more once it has this many sequences over 1.5 ti
 
 def pieces(request: Request, output: Sequence[int] = ()) -> list[tuple[int, int]]:
     """Cut the tokens into pieces of growing length. Each is a hash of all tokens up to its end, and its length."""
-    tokens, key, start, found = (*request.prompt, *output), hash(request.cache_salt), 0, []
+    tokens, key, start, found = (*request.prompt, *output), hash((request.cache_salt, request.adapter)), 0, []
     while not request.whole and (end := start + max(PIECE, start // 8)) <= len(tokens):
         key = hash((key, tokens[start:end]))
         found.append((key, end - start))

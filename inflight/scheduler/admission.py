@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
+from inflight.scheduler.adapters import AdapterGate
 from inflight.scheduler.blocks import BlockPool
 from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.packing import Packer, Shares
@@ -14,7 +15,7 @@ from inflight.scheduler.settings import Limits, SchedulingSettings
 
 # These bound the walk by something other than the queue's length.
 LOOKAHEAD = 64  # sequences looked at once the step's tokens are spoken for
-MOST_SKIPPED = 1024  # sequences passed over because they wait for a shared prefix
+MOST_SKIPPED = 1024  # sequences passed over because they wait for a shared prefix, or for an adapter
 
 
 @dataclass(slots=True)
@@ -47,6 +48,7 @@ class Admission:
         paused: bool,
         siblings: Iterable[Iterable[SequenceState]],
         in_flight_keys: Collection[bytes],
+        adapters: AdapterGate,
         now: float,
     ) -> Selection:
         """Share `budget` among the contexts `under_way` and those that may start.
@@ -58,9 +60,9 @@ class Admission:
             selection.queue_cause = "kv_cache"
         elif seats > 0 and self._queue:
             if self._policy.admits() or (alone and not under_way):
-                selection.queue_cause = self._walk(selection, under_way, budget, seats, set(in_flight_keys))
+                selection.queue_cause = self._walk(selection, under_way, budget, seats, set(in_flight_keys), adapters)
                 if selection.queue_cause == "kv_cache":
-                    self._backfill(selection, siblings, seats)
+                    self._backfill(selection, siblings, seats, adapters)
             else:
                 selection.queue_cause = "policy"
         contexts = [*under_way, *selection.admitted]
@@ -82,7 +84,13 @@ class Admission:
         return selection
 
     def _walk(
-        self, selection: Selection, under_way: list[SequenceState], budget: int, seats: int, computing: set[bytes]
+        self,
+        selection: Selection,
+        under_way: list[SequenceState],
+        budget: int,
+        seats: int,
+        computing: set[bytes],
+        adapters: AdapterGate,
     ) -> WaitCause:
         """Admit the waiting in order, up to the first that does not fit. Returns what holds up the rest."""
         pool = self._pool
@@ -96,8 +104,11 @@ class Admission:
                 break
             lookahead = lookahead or self._reach(budget, selection, seats)
             if not lookahead or len(selection.causes) == MOST_SKIPPED:
-                return "shared_prefix" if lookahead else "token_budget"
+                return next(reversed(selection.causes.values())) if lookahead else "token_budget"
             lookahead -= budget < pool.block_size
+            if not adapters.admits(sequence):
+                selection.causes[sequence] = "adapter"
+                continue
             hits = pool.match(sequence)
             if pool.awaits(sequence, computing):
                 selection.causes[sequence] = "shared_prefix"
@@ -110,7 +121,9 @@ class Admission:
             budget = self._offer(sequence, budget, computing)
         return "batch_size" if len(selection.admitted) == seats else "token_budget"
 
-    def _backfill(self, selection: Selection, siblings: Iterable[Iterable[SequenceState]], seats: int) -> None:
+    def _backfill(
+        self, selection: Selection, siblings: Iterable[Iterable[SequenceState]], seats: int, adapters: AdapterGate
+    ) -> None:
         """Admit surplus choices whose prompt is in the cache, while the front of the queue waits for many blocks.
 
         Later they might have to compute it again. They delay no one, since they are paused once that would make room.
@@ -121,7 +134,9 @@ class Admission:
         for call in siblings:
             for sequence in (each for each in call if each not in selection.admitted):
                 hits = pool.match(sequence)
-                if sequence.planned + pool.unshared_tokens < len(sequence.request.prompt):
+                if sequence.planned + pool.unshared_tokens < len(sequence.request.prompt) or not adapters.admits(
+                    sequence
+                ):
                     break
                 charge = pool.blocks_for(self._policy.charge(sequence))
                 free -= pool.cost_of_start(sequence, hits, charge, revived)

@@ -16,8 +16,8 @@ class BlockPool:
     A sequence has a block table for each cache group, and all draw on this one pool. A group with a window takes blocks
     a step ahead and gives back those behind the window, which leaves NO_BLOCK in its table.
 
-    A cached block's key is its group and a SHA-256 chain over the salt and all tokens up to its end, so no prompt can
-    be made to collide with another's.
+    A cached block's key is its group and a SHA-256 chain over the salt, the adapter and all tokens up to its end,
+    so no prompt can be made to collide with another's.
     """
 
     def __init__(self, limits: Limits, caching: bool) -> None:
@@ -301,7 +301,8 @@ class BlockPool:
         keys, size = sequence.keys, self.block_size
         while len(keys) <= index:
             # The root comes from another hash function, so that no salt can pose as a chain of blocks.
-            parent = keys[-1] if keys else blake2b(ascii(sequence.request.cache_salt).encode(), digest_size=32).digest()
+            scope = sequence.request.cache_salt, sequence.request.adapter
+            parent = keys[-1] if keys else blake2b(ascii(scope).encode(), digest_size=32).digest()
             start = len(keys) * size
             keys.append(sha256(parent + sequence.tokens[start : start + size]).digest())
         return keys[index]

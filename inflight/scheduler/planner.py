@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from inflight.scheduler.adapters import AdapterGate
 from inflight.scheduler.admission import Admission, Selection
 from inflight.scheduler.blocks import BlockPool
 from inflight.scheduler.guard import PolicyGuard
@@ -120,6 +121,7 @@ class Planner:
             paused=not all(each.yielded for each in paused),
             siblings=() if paused else roster.waiting_siblings(),
             in_flight_keys=in_flight.in_flight_keys if in_flight else (),
+            adapters=AdapterGate(self._limits.adapter_slots, roster.running),
             now=now,
         )
         if contexts_first and selection.shares:

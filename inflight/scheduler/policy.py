@@ -38,6 +38,11 @@ class RequestView:
         return self._sequence.request.tenant
 
     @property
+    def adapter(self) -> str:
+        """Its name; empty for the base model."""
+        return self._sequence.request.adapter
+
+    @property
     def target_ttft(self) -> float | None:
         """The request's own target, if it has one."""
         target = self._sequence.request.target_ttft_ms

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
+from inflight.scheduler.adapters import AdapterGate
 from inflight.scheduler.blocks import BlockPool
 from inflight.scheduler.guard import PolicyGuard
 from inflight.scheduler.roster import Roster
@@ -22,7 +23,8 @@ def yielding(limits: Limits, policy: PolicyGuard, roster: Roster, pool: BlockPoo
     blocks = pool.available - pool.promised
     tokens = limits.max_num_tokens - len(roster.running)
     revived: set[int] = set()
-    for place, waiting in enumerate(islice(roster.queue.in_order(), MOST_NEWCOMERS)):
+    adapters = AdapterGate(limits.adapter_slots, roster.running)
+    for place, waiting in enumerate(filter(adapters.admits, islice(roster.queue.in_order(), MOST_NEWCOMERS))):
         hits = pool.match(waiting)
         lacking_tokens = min(waiting.context_left, limits.block_size, limits.max_num_tokens) - tokens
         if waiting.surplus or (place and lacking_tokens > 0):

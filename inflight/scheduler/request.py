@@ -9,7 +9,7 @@ from inflight.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 WaitCause = Literal[
-    "batch_size", "token_budget", "kv_cache", "batch_delay", "shared_prefix", "policy", "paused", "grammar"
+    "batch_size", "token_budget", "kv_cache", "batch_delay", "shared_prefix", "policy", "paused", "grammar", "adapter"
 ]
 
 
@@ -29,6 +29,7 @@ class Request:
     tenant: str = ""  # whom fairness is owed to; never a key itself
     call: str = ""  # names the sequences of one call, so that a policy can limit their share of the seats
     cache_salt: str = ""  # only requests with the same salt share blocks
+    adapter: str = ""  # its name, or none for the base. Likewise, only requests for the same one share blocks
     target_ttft_ms: float | None = None
     tags: dict[str, str] = field(default_factory=dict)  # copied to the step log: the answer's id, X-Request-Id
     reads_cache: bool = True  # prompt logprobs need every position computed

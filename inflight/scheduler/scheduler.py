@@ -168,11 +168,11 @@ class Scheduler:
         self._pool.forget(self._roster.running + self._roster.leaving)
 
     def stats(self) -> Stats:
-        roster = self._roster
+        roster, queued = self._roster, len(self._roster.queue)
         return replace(
             roster.totals,
             **self._gauges(),
-            queue_cause=roster.waits.queue_cause if roster.queue else "grammar" if roster.waiting else None,
+            queue_cause=roster.waits.main_cause(queued) if queued else "grammar" if roster.waiting else None,
             blocks=self._pool.blocks,
             waited_ms=dict(roster.totals.waited_ms),
         )

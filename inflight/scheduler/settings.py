@@ -35,17 +35,19 @@ class Limits:
     # The cache groups, each of which has a block table: the tokens that its layers attend to, or 0 for all.
     windows: tuple[int, ...] = (0,)
     state_tokens: int = 0  # a copy of a recurrent model's state takes the blocks of so many tokens of one group
+    adapter_slots: int = 0  # the most adapters that running sequences may use; 0 for any number
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """From JSON that has them among other values. Raises a KeyError, TypeError or ValueError for a wrong one."""
         sizes = {each.name: values[each.name] for each in fields(cls) if each.default is MISSING}
-        windows, state_tokens = tuple(values.get("windows", cls.windows)), values.get("state_tokens", 0)
-        if not windows or any(type(each) is not int or each < 0 for each in (*windows, state_tokens)):
-            raise ValueError("windows must be a list of whole numbers, and state_tokens one")
+        windows = tuple(values.get("windows", cls.windows))
+        counts = {name: values.get(name, 0) for name in ("state_tokens", "adapter_slots")}
+        if not windows or any(type(each) is not int or each < 0 for each in (*windows, *counts.values())):
+            raise ValueError("windows must be a list of whole numbers, and state_tokens and adapter_slots one each")
         if any(type(each) is not int or each < 1 for each in sizes.values()):
             raise ValueError("a limit must be a whole number, 1 or more")
-        return cls(**sizes, windows=windows, state_tokens=state_tokens)
+        return cls(**sizes, windows=windows, **counts)
 
     @property
     def blocks(self) -> int:
@@ -66,6 +68,9 @@ class SchedulingSettings(Settings):
     )
     kv_cache_tokens: int | None = setting(None, "Tokens that the KV cache holds. Default: by free memory.", minimum=2)
     block_size: int | None = setting(None, "Tokens in a KV block. Default: by backend.", minimum=1)
+    max_loras: int | None = setting(
+        None, "Most adapters on the device at once; others are swapped in. Default: by free memory.", minimum=1
+    )
     policy: str | Policy | type = setting(
         "balanced",
         "balanced, guaranteed-no-evict, max-utilization (or fcfs), static-batch, prefill-first, stall-free, "
@@ -108,6 +113,7 @@ class SchedulingSettings(Settings):
             max_batch_size=self.max_batch_size or min(defaults.max_batch_size, max_num_tokens),
             max_seq_len=self.max_seq_len or defaults.max_seq_len,
             block_size=block_size,
+            adapter_slots=self.max_loras or defaults.adapter_slots,
         )
         return self.with_cache(limits, cache_tokens // block_size)
 

@@ -38,6 +38,7 @@ class StepLog:
         optional = {
             "priority": request.priority,
             "tenant": request.tenant,
+            "adapter": request.adapter,
             "target_ttft_ms": request.target_ttft_ms,
             "whole": request.whole,
             "tags": request.tags,

@@ -1,6 +1,7 @@
 """Where each sequence's time goes."""
 
 from collections.abc import Mapping
+from operator import countOf
 from typing import get_args
 
 from inflight.scheduler.request import Timings, WaitCause
@@ -39,6 +40,10 @@ class Waits:
         for sequence, cause in causes.items():
             self.mark(sequence, cause, now)
         self._singled_out = causes
+
+    def main_cause(self, queued: int) -> WaitCause:
+        """What most of the queue waits for. Others pass those who wait for an adapter, so it is not `queue_cause`."""
+        return "adapter" if 2 * countOf(self._singled_out.values(), "adapter") > queued else self.queue_cause
 
     def mark(self, sequence: SequenceState, activity: Activity, now: float) -> None:
         if activity == sequence.activity or (sequence.activity == "paused" and sequence.seat < 0):

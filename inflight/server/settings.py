@@ -40,9 +40,12 @@ class ServerSettings(EngineSettings):
         api_keys = self.api_key or [os.environ.get("INFLIGHT_API_KEY")]
         if any(key is not None and not key.strip() for key in (*api_keys, self.admin_key)):
             raise InflightError("A key is empty: give --api-key, --admin-key and INFLIGHT_API_KEY a value, or none.")
+        if taken := self.adapter_paths.keys() & self.served_model_name:
+            raise InflightError(f"--lora has the name {min(taken)!r}, which --served-model-name has too: change one.")
         if self.port > 65535:
             raise InflightError(f"--port must be at most 65535, not {self.port}.")
 
     @property
     def model_names(self) -> tuple[str, ...]:
-        return self.served_model_name or (self.model,)
+        """The first is the default."""
+        return *(self.served_model_name or (self.model,)), *self.adapter_paths

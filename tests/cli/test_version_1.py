@@ -40,7 +40,7 @@ def test_every_value_of_the_config_and_the_profile_is_read(inflight):
     del config["version"], profile["version"]
     assert config.items() <= vars(ServerSettings.of({"config": "config.yaml"})).items()
     assert asdict(load_profile("profile.json")) == profile | {
-        "limits": profile["limits"] | {"windows": (0,), "state_tokens": 0},
+        "limits": profile["limits"] | {"windows": (0,), "state_tokens": 0, "adapter_slots": 0},
         "costs": NO_EXPERTS | profile["costs"],
         "token_bytes": 0,
     }

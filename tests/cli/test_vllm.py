@@ -44,6 +44,10 @@ def settings_of(inflight, monkeypatch):
         ("""M -sc '{"model": "D", "num_speculative_tokens": 5}'""", "M --speculate D"),
         ("""M -sc '{"method": "eagle3", "model": "D"}'""", "M --speculate D"),
         ("""M -sc '{"method": "qwen3_next_mtp"}'""", "M --speculate mtp"),
+        (
+            """M --enable-lora --lora-modules a=b '{"name": "c", "path": "d"}' --max-lora-rank 64 --max-loras 2""",
+            "M --lora a=b --lora c=d --max-loras 2",
+        ),
         ("M --model-impl vllm", "M --model-impl native"),
         ("--api-key -a M", "--api-key=-a -- M"),
         ("M --no-enable-prefix-caching --load-format dummy", "M --no-prefix-cache --random-weights"),

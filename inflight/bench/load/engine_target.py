@@ -31,7 +31,7 @@ class EngineTarget:
             raise Failure("error", str(error)) from error
 
     def _tokens(self, row: WorkloadRow, prompts: Prompts) -> list[int]:
-        frontend = self._engine.frontend
+        frontend = self._engine.frontend.for_adapter(row.adapter)
         if row.messages:
             return frontend.encode(frontend.render(prompts.marked_messages(row.messages), {}), special_tokens=False)
         return frontend.encode(prompts.marked(row), not row.follows) if row.prompt else prompts.synthetic_ids(row)
@@ -46,7 +46,7 @@ class EngineTarget:
             tags={"request_id": outcome.request_id},
         )
         outcome.prompt_tokens = len(history)
-        async for delta in self._engine.generate(history, params, options):
+        async for delta in self._engine.generate(history, params, options, row.adapter):
             outcome.finish = now()
             outcome.token_times.append(outcome.finish)
             outcome.output_tokens += len(delta.token_ids)

@@ -79,7 +79,12 @@ class HttpTarget:
         prompt = self._prompt(row, prompts, history)
         own = {"priority": row.priority, "user": row.tenant, "cache_salt": row.cache_salt}
         body = (
-            {"model": self.model or None, **prompt, "max_tokens": outcome.asked_tokens, "ignore_eos": True}
+            {
+                "model": row.adapter or self.model or None,
+                **prompt,
+                "max_tokens": outcome.asked_tokens,
+                "ignore_eos": True,
+            }
             | {"stream": True, "stream_options": {"include_usage": True}, "target_ttft_ms": row.target_ttft_ms}
             | {name: value for name, value in own.items() if value}
             | self._extra

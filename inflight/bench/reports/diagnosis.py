@@ -25,6 +25,7 @@ CAUSES = {
     "batch_delay": ("they were held to start in a group", "Lower --max-queue-delay-ms"),
     "shared_prefix": ("another was computing their prefix", "That saves work; --no-prefix-cache would repeat it"),
     "grammar": ("their schema or grammar was compiling, or slow", "Simplify the schema"),
+    "adapter": ("other adapters held every slot", "Raise --max-loras"),
     "transfer": ("their cache moved to another replica", "Raise --transfer-rate, or add --context-replicas"),
     "policy": ("the policy held them back", "Try another --policy, or a higher --target-tpot-ms"),
 }

@@ -33,6 +33,7 @@ STYLES = {
     "shared_prefix": ("s", "#7fb95a"),
     "policy": ("o", "#e08cb8"),
     "grammar": ("g", "#6b7280"),
+    "adapter": ("a", "#a8327f"),
     "transfer": ("m", "#5bc0de"),
     "paused": ("P", "#d64545"),
 }

@@ -173,6 +173,7 @@ class _Clients:
             priority=row.priority,
             tenant=row.tenant,
             cache_salt=row.cache_salt,
+            adapter=row.adapter,
             target_ttft_ms=row.target_ttft_ms,
             whole=row.whole,
         )

@@ -24,7 +24,7 @@ Record = dict[str, Any]
 Records = Iterable[tuple[int, Record]]  # with their line numbers
 FIELDS = (
     *("id", "arrival", "prompt_tokens", "prompt", "messages", "output_tokens", "max_tokens"),
-    *("priority", "tenant", "user", "cache_salt", "target_ttft_ms", "whole"),
+    *("priority", "tenant", "user", "cache_salt", "adapter", "target_ttft_ms", "whole"),
 )
 AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 BURSTGPT_COLUMNS = ("timestamp", "request tokens", "response tokens")
@@ -231,6 +231,7 @@ def _ours(record: Record, id: str) -> WorkloadRow:
         priority=count(record, "priority", 0, minimum=-MAX_LENGTH),
         tenant=str(record.get("tenant", record.get("user", ""))),
         cache_salt=str(record.get("cache_salt", "")),
+        adapter=str(record.get("adapter", "")),
         target_ttft_ms=number(record, "target_ttft_ms") if "target_ttft_ms" in record else None,
         whole=record.get("whole") is True,
     )

@@ -46,6 +46,7 @@ class StepLogReplay:
             pieces=[(len(self._rows) + 1, length)],
             priority=int(event.get("priority", 0)),
             tenant=str(event.get("tenant", "")),
+            adapter=str(event.get("adapter", "")),
             target_ttft_ms=number(event, "target_ttft_ms") if "target_ttft_ms" in event else None,
             whole=event.get("whole") is True,
         )

@@ -25,6 +25,7 @@ class WorkloadRow:
     priority: int = 0
     tenant: str = ""
     cache_salt: str = ""
+    adapter: str = ""
     target_ttft_ms: float | None = None
     whole: bool = False  # an encoder's input
     # The id of the turn before. This row is sent when that ends, with that one's prompt and answer before its own.

@@ -39,6 +39,8 @@ def read_drafter(name: str, target: ModelConfig) -> Callable[[Decoder], DraftMet
     config = load_config(ModelSettings(model=name))
     if config.fallback:
         raise _not_native(name)
+    if config.adapters:
+        raise InflightError(f"{name} is an adapter, which cannot draft: give --speculate a whole model.")
     if config.head or not _same_tokenizer(config, target):
         raise InflightError(
             f"{name} cannot draft for this model, since it "

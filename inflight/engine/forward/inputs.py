@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from inflight.engine.forward.device import Array
-from inflight.kernels.batch import Batch
+from inflight.kernels.batch import Batch, SeatAdapters
 from inflight.scheduler.settings import Limits
 from inflight.scheduler.step import Step
 
@@ -114,8 +114,8 @@ class Inputs:
         for slots, held in zip(batch.slots, blocks, strict=True):
             torch.add(offsets, held, alpha=self._block_size, out=slots[: len(owners)])
 
-    def with_tables(self, batch: BatchInputs[Tensor]) -> Batch:
-        return Batch(**batch._asdict(), block_tables=self._group_tables)
+    def with_tables(self, batch: BatchInputs[Tensor], adapters: SeatAdapters | None = None) -> Batch:
+        return Batch(**batch._asdict(), block_tables=self._group_tables, adapters=adapters)
 
     def layout(self, entries: Entries, output_rows: Array) -> BatchInputs[Array]:
         """A batch whose token ids are all 0."""

@@ -1,5 +1,6 @@
 """Checks prompts and turns them into the scheduler's requests, for LLM and AsyncEngine alike."""
 
+import copy
 import hashlib
 import itertools
 import re
@@ -18,6 +19,7 @@ from inflight.engine.grammars.rules import grammar_of
 from inflight.engine.loop import LoopStatus
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError, RequestError
+from inflight.models.checkpoints.adapters import Adapter
 from inflight.models.checkpoints.files import Checkpoint
 from inflight.models.checkpoints.generation import read_sampling_defaults
 from inflight.models.config import load_config
@@ -51,7 +53,7 @@ class Frontend:
         """`status` is first called for a request, so a frontend can be made while the model still loads."""
         self.settings = settings
         self.config = load_config(settings)
-        self._chat_template = _read_template(settings.chat_template) if settings.chat_template else None
+        self._chat_template: Any = _read_template(settings.chat_template) if settings.chat_template else None
         self._status = status
         self._ids = itertools.count()
         self._tokenizer: Tokenizer | None = None
@@ -59,6 +61,35 @@ class Frontend:
         self.eos_tokens: list[int] = []
         if self.config.checkpoint:
             self._read_checkpoint(self.config.checkpoint)
+        self.adapter = ""  # which the requests that it makes ask for
+        self.of_adapters: dict[str, Frontend] = {}
+        for adapter in self.config.adapters:
+            self.of_adapters[adapter.name] = copy.copy(self)
+            self.of_adapters[adapter.name]._read_adapter(adapter)
+        if own := self.of_adapters.get(settings.model):
+            vars(self).update(vars(own))
+
+    def for_adapter(self, name: str | None) -> "Frontend":
+        """The frontend whose requests ask for that adapter. Without a name, for the model."""
+        if name and not (isinstance(name, str) and name in self.of_adapters):
+            known = f"There are: {', '.join(self.of_adapters):.500}." if self.of_adapters else "Give it as lora."
+            raise RequestError(f"There is no adapter {name!r:.200}. {known}", "model", "model_not_found")
+        return self.of_adapters[name] if name else self
+
+    def _read_adapter(self, adapter: Adapter) -> None:
+        """A fine-tune may have been taught a chat template and an end of turn that its base lacks."""
+        self.adapter, checkpoint = adapter.name, adapter.checkpoint
+        stored, template = checkpoint.read_json("tokenizer_config.json"), checkpoint.folder / "chat_template.jinja"
+        own = _read_template(template, str(template)) if template.exists() else stored.get("chat_template")
+        own = {each["name"]: each["template"] for each in own} if isinstance(own, list) else own
+        self._chat_template = self._chat_template or own
+        if generation := checkpoint.read_json("generation_config.json"):
+            self.sampling_defaults = read_sampling_defaults(checkpoint)
+        named, eos = [self.eos_tokens, generation.get("eos_token_id")], stored.get("eos_token")
+        if eos and self._tokenizer:
+            text = eos.get("content") if isinstance(eos, dict) else eos
+            named.append(self._tokenizer.pretrained.backend_tokenizer.token_to_id(str(text)))
+        self._set_eos(named)
 
     def _read_checkpoint(self, checkpoint: Checkpoint) -> None:
         generation = checkpoint.read_json("generation_config.json")
@@ -67,6 +98,9 @@ class Frontend:
         if any((checkpoint.folder / name).exists() for name in TOKENIZER_FILES):
             self._tokenizer = Tokenizer(checkpoint.folder)
             named.insert(0, self._tokenizer.pretrained.eos_token_id)
+        self._set_eos(named)
+
+    def _set_eos(self, named: list[Any]) -> None:
         tokens = [token for each in named for token in (each if isinstance(each, list) else [each])]
         self.eos_tokens = [token for token in dict.fromkeys(tokens) if token in range(self.config.vocab_size)]
 
@@ -169,6 +203,7 @@ class Frontend:
                 params=params,
                 seed=_seed(params.seed, choice),
                 grammar=grammar,
+                adapter=self.adapter,
                 reads_cache=params.prompt_logprobs is None,
                 **vars(options),
             )
@@ -241,7 +276,7 @@ def _seed(seed: int | None, choice: int) -> int:
     return int.from_bytes(hashlib.blake2b(b"%x %x" % (seed, choice), digest_size=8).digest())
 
 
-def _read_template(path: Path) -> str:
+def _read_template(path: Path, source: str = "--chat-template") -> str:
     import jinja2
 
     try:
@@ -251,5 +286,5 @@ def _read_template(path: Path) -> str:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
     except (OSError, UnicodeDecodeError, jinja2.TemplateSyntaxError) as error:
         reason = " ".join(str(error).split())
-        raise InflightError(f"--chat-template must name a Jinja file in UTF-8: {reason}") from error
+        raise InflightError(f"{source} must name a Jinja file in UTF-8: {reason}") from error
     return template

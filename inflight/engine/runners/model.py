@@ -10,6 +10,7 @@ from torch import Tensor
 
 from inflight.engine.drafters.interface import ForwardResult
 from inflight.engine.drafters.loading import load_drafter
+from inflight.engine.forward.adapters import MEMORY_SHARE, AdapterSlots
 from inflight.engine.forward.device import Action, Device, open_device
 from inflight.engine.forward.graphs import Graphs, buckets_for
 from inflight.engine.forward.inputs import BatchInputs, Entries, Held, Inputs, TableChanges
@@ -23,6 +24,7 @@ from inflight.engine.sampling.masks import Masks
 from inflight.engine.sampling.sampler import DrawInputs, Sampler, Sampling
 from inflight.errors import InflightError
 from inflight.kernels.interface import Draw
+from inflight.models.decoder import Decoder
 from inflight.models.interface import Model
 from inflight.models.layers.cache import CacheSize
 from inflight.models.loading import load_generator
@@ -67,6 +69,7 @@ class ModelRunner:
         self._memory_share = scheduling.gpu_memory_utilization if isinstance(scheduling, ModelSettings) else 1
         self._sampled: tuple[Launched, Action] | None = None
         self._graphs: Graphs | None = None
+        self._adapters: AdapterSlots | None = None
         self._most_drafts = LONGEST if scheduling.speculate else 0
         try:
             with self.device.active():
@@ -85,7 +88,7 @@ class ModelRunner:
         layouts = layout, self._drafting.cache_layout if self._drafting else None
         state_bytes = self._largest(sum(each.state_bytes(self._most_drafts) for each in layouts if each))
         defaults = default_limits(gpu, self._free_memory(), model.max_positions, block_size, state_bytes)
-        wanted = scheduling.limits(replace(defaults, windows=layout.windows))
+        wanted = scheduling.limits(replace(defaults, windows=layout.windows, adapter_slots=self._adapter_slots()))
         state_blocks = layout.state_blocks(layout.block_bytes(model.kernels, wanted.block_size), self._most_drafts)
         wanted = replace(wanted, state_tokens=self._largest(state_blocks) * wanted.block_size)
         if self.device.torch_device.type == "cuda":
@@ -94,6 +97,14 @@ class ModelRunner:
         block_bytes = self._largest(self._block_bytes(wanted.block_size))
         limits = fit_cache(scheduling, wanted, block_bytes, free, gpu, state_bytes)
         return limits, limits if gpu else cpu_ceiling(limits, defaults.max_batch_size)
+
+    def _adapter_slots(self) -> int:
+        """The default. A CPU reads the adapters where they lie."""
+        weights = self.model.adapter_weights if isinstance(self.model, Decoder) else None
+        if weights is None or not self.device.is_gpu:
+            return 0
+        fitting = int(MEMORY_SHARE * self._free_memory()) // self._largest(weights[0].nbytes)
+        return min(max(fitting, 1), len(weights))
 
     def _free_memory(self) -> int:
         """Ranks override this, `_largest` and `_draw_function`, to agree with each other."""
@@ -117,7 +128,7 @@ class ModelRunner:
         self.device.release()
         self._set_up(replace(limits, kv_cache_tokens=limits.block_size), buckets_for(limits.max_num_tokens)[-1:])
         free = self._free_memory()
-        self._graphs = self._speculation = None
+        self._graphs = self._speculation = self._adapters = None
         del self._cache, self._states, self._inputs, self._sampler
         self.device.release()
         return free
@@ -130,6 +141,9 @@ class ModelRunner:
         self._states = StateInputs(device, self._cache[-1]) if limits.state_tokens else None
         self._inputs = Inputs(limits, device.torch_device)
         self._sampler = Sampler(device, model, self._draw_function(), seats)
+        if isinstance(model, Decoder) and model.adapter_weights is not None:
+            names = [each.name for each in model.config.adapters]
+            self._adapters = AdapterSlots(device, names, model.adapter_weights, limits.adapter_slots, seats)
         if self._drafting:
             captured = buckets if device.is_gpu and model.kernels.capturable else ()
             self._speculation = Speculation(self._drafting, device, limits, captured, self._inputs, self._sampler)
@@ -144,7 +158,8 @@ class ModelRunner:
                 self.collect(step)
 
     def _forward(self, batch: BatchInputs[Tensor]) -> Tensor:
-        return (self._forward_with_states or self.model.forward)(self._inputs.with_tables(batch), self._cache)
+        whole = self._inputs.with_tables(batch, self._adapters.needed if self._adapters else None)
+        return (self._forward_with_states or self.model.forward)(whole, self._cache)
 
     def launch(self, step: Step) -> ReadDrafts | None:
         with self.device.active():
@@ -157,6 +172,8 @@ class ModelRunner:
                 drafted = self._speculation.draft(step, self._sampled[0].drafted if self._sampled else None)
                 step, read_drafts = drafted.step, self._speculation.for_grammars(drafted)
             entries = Entries.of(step)
+            if self._adapters:
+                self._adapters.update(step, entries.seats)
             sampling = self._sampler.prepare(step, entries)
             rows = np.arange(entries.starts[-1], dtype=np.int32) if self._forward_with_states else sampling.output_rows
             batch = self._inputs.batch(step, entries, rows)

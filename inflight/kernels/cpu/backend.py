@@ -18,6 +18,8 @@ from inflight.kernels.cpu.attention.cache import MAX_HEAD_DIM, PanelCache, block
 from inflight.kernels.cpu.logprobs import score_rows
 from inflight.kernels.cpu.primitives.jit import address_of
 from inflight.kernels.cpu.primitives.jobs import (
+    AdapterStep,
+    Adapting,
     Attending,
     Combining,
     Grouping,
@@ -39,6 +41,7 @@ from inflight.kernels.cpu.primitives.tile import COLUMNS
 from inflight.kernels.cpu.products import packing
 from inflight.kernels.cpu.products.arithmetic import choose_arithmetic
 from inflight.kernels.cpu.products.lookup import look_up
+from inflight.kernels.cpu.products.low_rank import HEIGHT, adapt_rows
 from inflight.kernels.cpu.products.packing import PackedMatrix
 from inflight.kernels.cpu.products.panel import TEN_BITS
 from inflight.kernels.cpu.program import Bytes, Job, as_bytes, assemble, run
@@ -52,10 +55,12 @@ from inflight.kernels.interface import (
     KernelOptions,
     Kernels,
     Linear,
+    LowRank,
     Norm,
     Recurrence,
     Router,
 )
+from inflight.kernels.low_rank import tiles_of
 from inflight.kernels.quantized import require_alike
 from inflight.kernels.states import States
 
@@ -63,7 +68,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class CpuPlan(NamedTuple):
-    shape: Any  # a `CacheShape` or a `StateShape`
+    shape: Any  # a `CacheShape` or a `StateShape`; None for adapters
     paging: bytes
     referred_to: object  # what must outlive the addresses in `paging`
 
@@ -165,6 +170,17 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
         named = (getattr(shape, name) for name in StateStep._fields[StateStep._fields.index("key_heads") :])
         return CpuPlan(shape, encode(StateStep._make((*addresses, *sizes, *named))), (batch, states))
 
+    def adapter_memory(self, adapters: int, size: int) -> Tensor:
+        dtype = torch.bfloat16 if self.options.dtype == torch.bfloat16 else torch.float32
+        return torch.from_numpy(aligned((adapters, size * dtype.itemsize), np.uint8)).view(dtype)
+
+    def plan_adapters(self, memory: Tensor, slots: Tensor) -> CpuPlan:
+        tiles = tiles_of(slots, len(memory), HEIGHT)
+        held = memory.data_ptr(), memory.shape[1], memory.dtype == torch.bfloat16
+        counts = int((tiles.numpy()[:, 0] >= 0).sum()), int((slots.numpy() < 0).sum()), self._team.size
+        step = AdapterStep(*held, slots.data_ptr(), tiles.data_ptr(), *counts)
+        return CpuPlan(None, encode(step), (memory, slots, tiles))
+
     def replay(
         self, layers: Callable[[Tensor, Sequence[CpuPlan]], tuple[Tensor, ...]], x: Tensor, plans: Sequence[CpuPlan]
     ) -> tuple[Tensor, ...]:
@@ -208,6 +224,13 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
     @recordable
     def norm_linear(self, residual: Tensor, delta: Tensor | None, norm: Norm, matrix: PackedMatrix) -> Tensor:
         return self._project(residual, delta, norm, matrix, None)
+
+    @recordable
+    def low_rank(self, x: Tensor, layer: LowRank, plan: CpuPlan) -> Tensor:
+        result, given = self._empty(x, layer.outputs), (address_of(adapt_rows), self._paging_offset(plan), *_rows(x))
+        parts = layer.table.data_ptr(), len(layer.parts), layer.size, layer.outputs
+        self._do(x, Adapting(*given, *parts, result.data_ptr()), plan.paging)
+        return result
 
     @recordable
     def multiply_add(self, x: Tensor, factor: Tensor | float = 1.0, addend: Tensor | None = None) -> None:

@@ -10,6 +10,7 @@ from inflight.kernels.cpu.attention.attend import attend_tiles
 from inflight.kernels.cpu.attention.cache import write_tokens
 from inflight.kernels.cpu.primitives.jit import kernel
 from inflight.kernels.cpu.primitives.jobs import (
+    Adapting,
     Attending,
     Combining,
     Normalization,
@@ -19,6 +20,7 @@ from inflight.kernels.cpu.primitives.jobs import (
     Routing,
     Scaling,
     Scratch,
+    Separate,
     Writing,
     decode,
     encode,
@@ -29,9 +31,9 @@ from inflight.kernels.cpu.products.experts import combine_rows, gather_pairs, ro
 from inflight.kernels.cpu.products.linear import multiply_rows
 from inflight.kernels.cpu.products.operands import normalize_rows, prepare_rows, scale_rows
 
-Job = Projection | Normalization | Writing | Attending | Routing | Combining | Scaling | Recurring
+Job = Projection | Normalization | Writing | Attending | Routing | Combining | Scaling | Recurring | Adapting
 CODES = {kind: code for code, kind in enumerate(get_args(Job))}
-PROJECTING, NORMALIZING, WRITING, ATTENDING, ROUTING, COMBINING, SCALING, RECURRING = CODES.values()
+PROJECTING, NORMALIZING, WRITING, ATTENDING, ROUTING, COMBINING, SCALING, RECURRING, ADAPTING = CODES.values()
 JOB_BYTES = 384
 SERIAL_ROWS = 8  # one thread prepares this many rows sooner than a second thread would start
 Bytes = NDArray[np.uint8]
@@ -80,10 +82,10 @@ def run(
             in_parallel(team, combine_rows, few, (rows, decode(job, Combining)))
         elif code == SCALING:
             in_parallel(team, scale_rows, few, (rows, decode(job, Scaling)))
-        elif code == RECURRING:
-            recurring, shared = decode(job, Recurring), on_stack(3, np.int64)
-            shared[0], shared[1], shared[2] = 0, address(job), address(start_of(encoded_pagings)) + recurring.step
-            share_out(team, threads, recurring.function, address(shared))
+        elif code in (RECURRING, ADAPTING):
+            separate, shared = decode(job, Separate), on_stack(3, np.int64)
+            shared[0], shared[1], shared[2] = 0, address(job), address(start_of(encoded_pagings)) + separate.step
+            share_out(team, threads, separate.function, address(shared))
         elif code == NORMALIZING:
             in_parallel(team, normalize_rows, few, (rows, decode(job, Normalization)))
         else:

@@ -18,6 +18,7 @@ from inflight.kernels.gpu.cache import GpuCache, write_kv
 from inflight.kernels.gpu.codes import INT4_GROUP, multiply_codes, pack_codes
 from inflight.kernels.gpu.device import Gpu, find_gpu
 from inflight.kernels.gpu.fp8 import FP8, quantize_weight
+from inflight.kernels.gpu.low_rank import TOKENS, GpuAdapters, low_rank
 from inflight.kernels.gpu.matmul import GpuMatrix, multiply, multiply_few
 from inflight.kernels.gpu.plan import AttentionPlanner
 from inflight.kernels.gpu.rows import ScaledRows, activate, norm_rows
@@ -30,10 +31,12 @@ from inflight.kernels.interface import (
     KernelOptions,
     Kernels,
     Linear,
+    LowRank,
     Norm,
     Recurrence,
     Router,
 )
+from inflight.kernels.low_rank import tiles_of
 from inflight.kernels.quantized import Quantized, dequantized, round_to_int4
 from inflight.kernels.reference import view_blocks
 from inflight.kernels.states import States
@@ -149,6 +152,12 @@ class TritonKernels(Kernels[GpuMatrix, GpuCache, TritonPlan]):
         if not self.options.batch_invariant:
             merge(self.gpu, out, cache.shape, split, attention.sinks)
         return out
+
+    def plan_adapters(self, memory: Tensor, slots: Tensor) -> GpuAdapters:
+        return GpuAdapters(memory, slots, tiles_of(slots, len(memory), TOKENS.value))
+
+    def low_rank(self, x: Tensor, layer: LowRank, plan: GpuAdapters) -> Tensor:
+        return low_rank(self.gpu, x, layer, plan)
 
     def join(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, dim=1)

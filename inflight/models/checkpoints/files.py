@@ -46,9 +46,12 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         """The safetensors files. They are downloaded only now, once the configuration has been accepted."""
         shards = sorted(set(self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values()))
+        # As in transformers, a whole file goes before shards, whose index may be left from an earlier save.
+        return [self.weight_file(name) for name in (shards if shards and not self._has(WEIGHTS) else [WEIGHTS])]
+
+    def weight_file(self, name: str) -> Path:
         with _hub_errors(self.name) if self.on_hub else nullcontext():
-            # As in transformers, a whole file goes before shards, whose index may be left from an earlier save.
-            return [self._weights(name) for name in (shards if shards and not self._has(WEIGHTS) else [WEIGHTS])]
+            return self._weights(name)
 
     def _has(self, name: str) -> bool:
         from huggingface_hub.errors import EntryNotFoundError

@@ -59,7 +59,7 @@ class StoredWeights:
         self.scheme = scheme
         for path in filter(_ends_in_zeros, files):
             raise _unwritten(path, "its last tensors")
-        self.untaken = {_plain(key): (path, key) for path in files for key in _open(path).keys()}  # noqa: SIM118
+        self.untaken = {plain_name(key): (path, key) for path in files for key in open_tensors(path).keys()}  # noqa: SIM118
 
     def take(self, name: str, *shape: int) -> Tensor | Quantized:
         tensor, found = self._weight(name)
@@ -105,7 +105,7 @@ class StoredWeights:
 
     def differ(self, *names: str) -> bool:
         """Whether the checkpoint holds both tensors, and they are not equal."""
-        stored = [_open(path).get_tensor(key) for path, key in filter(None, map(self.untaken.get, names))]
+        stored = [open_tensors(path).get_tensor(key) for path, key in filter(None, map(self.untaken.get, names))]
         return len(stored) == 2 and not torch.equal(stored[0], stored[1].to(stored[0].dtype))
 
     def _weight(self, name: str) -> tuple[Tensor | Quantized, tuple[int, ...]]:
@@ -121,7 +121,7 @@ class StoredWeights:
             raise InflightError(f"The checkpoint lacks the tensor {name}: check config.json, or download it again.")
         path, key = self.untaken.pop(name)
         # Each opening maps the file afresh, and the pages leave resident memory with the tensor.
-        tensor: Tensor = _open(path).get_tensor(key)
+        tensor: Tensor = open_tensors(path).get_tensor(key)
         if tensor.dim() >= 2 and _is_torn(tensor.flatten(0, 1).flatten(1) if tensor.dim() > 2 else tensor):
             raise _unwritten(path, f"a stretch of {key}")
         return tensor
@@ -150,13 +150,13 @@ class RandomWeights:
         pass
 
 
-def _plain(key: str) -> str:
+def plain_name(key: str) -> str:
     for old, new in RENAMED.items():
         key = key.replace(old, new)
     return PREFIX.sub("", key)
 
 
-def _open(path: Path) -> Any:
+def open_tensors(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
@@ -169,7 +169,7 @@ def _open(path: Path) -> Any:
 
 def _ends_in_zeros(path: Path) -> bool:
     """Whether the file's last two matrices are nothing but zeros."""
-    file = _open(path)
+    file = open_tensors(path)
     matrices = [key for key in file.offset_keys() if len(file.get_slice(key).get_shape()) >= 2]
     matrices = [key for key in matrices if not key.endswith(("_zero_point", "qzeros"))]  # which may well be zeros
     last = (file.get_tensor(key).view(torch.uint8) for key in matrices[-2:])

@@ -120,7 +120,8 @@ class ExpertsConfig:
 
     def load(self, loader: Loader, prefix: str) -> Experts:
         style, count, width, gate = self.style, self.count, Cut.all_of(self.expert.width), None
-        mlps = [self.expert.assemble(loader, up, down) for up, down in self._modules(loader, prefix)]
+        unadapted = replace(loader, adapters=None)  # so an adapter of the routed experts is refused
+        mlps = [self.expert.assemble(unadapted, up, down) for up, down in self._modules(loader, prefix)]
         scales = loader.vector(prefix + style.expert_scales, count) if style.expert_scales else loader.filled(count, 1)
         if self.shared and style.shared_gate:
             gate = loader.linear([prefix + style.shared_gate], [Cut.all_of(1)], width, activation="sigmoid")

@@ -97,7 +97,7 @@ class LatentConfig:
         order = [*range(0, turning, 2), *range(1, turning, 2)] if self.interleaved else list(range(turning))
         cached = loader.module(prefix + "kv_a_proj_with_mqa", latent + turning, self.width)
         cached = cached.rows([*(latent + each for each in order), *range(latent)])
-        name, both, _ = loader.module(prefix + "kv_b_proj", self.heads.whole * (plain + self.value_dim), latent)
+        name, both, *_ = loader.module(prefix + "kv_b_proj", self.heads.whole * (plain + self.value_dim), latent)
         both = dequantized(both).view(self.heads.whole, -1, latent).narrow(0, self.heads.start, self.heads.size)
         to_keys = both.new_zeros(len(both), turning + latent, plain + turning)
         to_keys[:, turning:, :plain] = both[:, :plain].mT

@@ -12,8 +12,9 @@ from inflight.kernels.interface import Activation, AnyKernels, Linear, Norm
 from inflight.kernels.quantized import Quantized, dequantized
 from inflight.kernels.ranks import RankGroup
 from inflight.models.checkpoints.weights import Weights
+from inflight.models.layers.adapters import AdapterLoader
 from inflight.models.layers.cache import CacheLayout
-from inflight.models.layers.linear import Cut, Dense, Module
+from inflight.models.layers.linear import Cut, Dense, Module, StoredRows
 from inflight.models.layers.rotary import Rotary
 
 
@@ -29,6 +30,7 @@ class Loader:
     norm_offset: float
     layer_norm: bool
     transposed: bool
+    adapters: AdapterLoader | None = None
     _rotary_tables: dict[Rotary, Tensor] = field(default_factory=dict)
     _join_buffers: dict[tuple[object, ...], Tensor] = field(default_factory=dict)
 
@@ -50,7 +52,8 @@ class Loader:
             weight: Tensor | Quantized = dequantized(self.weights.take(f"{name}.weight", inputs, outputs)).T
         else:
             weight = self.weights.take(f"{name}.weight", outputs, inputs)
-        return Module(f"{name}.weight", weight, self.tensor(f"{name}.bias", outputs) if biased else None)
+        bias = self.tensor(f"{name}.bias", outputs) if biased else None
+        return Module(f"{name}.weight", weight, bias, StoredRows(name, outputs, range(outputs)))
 
     def linear(
         self,
@@ -67,21 +70,23 @@ class Loader:
 
         Files are mapped into memory, so what a rank does not hold is never copied.
         """
-        weights, biases = [], []
+        weights, biases, origins = [], [], []
         for module, cuts in zip(modules, [[cut] for cut in outputs] if len(modules) > 1 else [outputs], strict=True):
             if isinstance(module, str):
                 module = self.module(module, sum(cut.whole for cut in cuts), inputs.whole, biased)
-            (name, weight, bias), first = module, 0
+            (name, weight, bias, origin), first = module, 0
             weight = weight.narrow(1, inputs.start, inputs.size)
             for cut in cuts:
                 weights.append(finite(name, weight.narrow(0, first + cut.start, cut.size)))
                 biases += [] if bias is None else [bias.narrow(0, first + cut.start, cut.size)]
+                origins += [origin.narrowed(slice(first + cut.start, first + cut.start + cut.size))] if origin else []
                 first += cut.whole
         bias = torch.cat(biases) if biases else None
         if bias is not None and inputs.start:
             bias.zero_()  # the sum over the ranks must hold it once
         matrix = self.kernels.pack(Linear(self._joined(weights), bias, activation, gated, sensitive=sensitive))
-        return Dense(matrix, partial=inputs.size < inputs.whole)
+        low_rank = self.adapters.low_rank(origins, inputs) if self.adapters and len(origins) == len(weights) else None
+        return Dense(matrix, inputs.size < inputs.whole, low_rank)
 
     def norm(self, module: str, width: int) -> Norm:
         weight = self.vector(f"{module}.weight", width) + self.norm_offset

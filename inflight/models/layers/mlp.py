@@ -94,7 +94,7 @@ class Mlp(FeedForward):
     down: Dense
 
     def forward(self, run: ForwardPass, x: Stream) -> Tensor:
-        return run.summed(run.kernels.mlp(*x, self.up.matrix, self.down.matrix), self.down)
+        return run.mlp(x, self.up, self.down)
 
     def check(self, checks: ReferenceChecks, block_size: int) -> dict[str, float]:
         config = self.config

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from inflight.kernels.interface import AnyKernels, Linear, Norm
 from inflight.kernels.ranks import RankGroup
-from inflight.models.layers.linear import Cut, Dense, Stream
+from inflight.models.layers.linear import Cut, Dense, ForwardPass, Stream
 from inflight.models.layers.loader import Loader
 
 
@@ -58,8 +58,8 @@ class LayerInputs:
             Norm(norm.weight, norm.eps * width),  # which stands for dividing the projection by the root of `width`
         )
 
-    def embed(self, kernels: AnyKernels, ids: Tensor, embedded: Tensor) -> Tensor:
+    def embed(self, run: ForwardPass, ids: Tensor, embedded: Tensor) -> Tensor:
         """[tokens, layers * own width]"""
-        width, rows = len(self.norm.weight), self.table.embed(kernels, ids)
-        projected = kernels.norm(kernels.linear(embedded, self.projection.matrix).view(-1, width), self.norm)
+        width, rows = len(self.norm.weight), self.table.embed(run.kernels, ids)
+        projected = run.kernels.norm(run.linear(embedded, self.projection).view(-1, width), self.norm)
         return rows.mul_(width**0.5).add_(projected.view_as(rows)).mul_(0.5**0.5)

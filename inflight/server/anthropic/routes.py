@@ -124,7 +124,7 @@ def _refusal(error: InflightError) -> Response:
 
 
 def _count_tokens(service: Service, body: CountTokensBody) -> Json:
-    return {"input_tokens": len(service.tokenize(service.chat.turn(body).text))}
+    return {"input_tokens": len(service.tokenize(service.chat(body).turn(body).text))}
 
 
 def routes(service: Service) -> list[Route]:

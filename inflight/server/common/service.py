@@ -3,6 +3,7 @@
 import hashlib
 import time
 from dataclasses import replace
+from functools import cache
 from typing import TypeVar
 
 from inflight.engine.async_engine import AsyncCall, AsyncEngine
@@ -28,7 +29,8 @@ class Service:
     def __init__(self, engine: AsyncEngine, settings: ServerSettings) -> None:
         self.engine = engine
         self.settings = settings
-        self.chat = Chat(engine.frontend, self._check_schemas)
+        self._chat_of = cache(lambda frontend: Chat(frontend, self._check_schemas))
+        self._chat_of(engine.frontend)  # an adapter's template is probed when it is first asked for
         self.metrics = Metrics(engine, settings.model_names[0])
         self.started = int(time.time())
 
@@ -43,8 +45,13 @@ class Service:
 
     def check_model(self, name: str) -> None:
         if name not in (names := self.settings.model_names):
-            message = f"The model {name!r:.200} does not exist here. This server has: {', '.join(names)}."
+            message = f"The model {name!r:.200} does not exist here. This server has: {', '.join(names):.2000}."
             raise HttpError(404, message, "model", "model_not_found")
+
+    def chat(self, body: ModelBody) -> Chat:
+        """Of the adapter that the body names, or of the model."""
+        frontend = self.engine.frontend
+        return self._chat_of(frontend.of_adapters.get(body.model or "", frontend))
 
     def submit(self, choices: list[Choice]) -> AsyncCall:
         if self.engine.queue_is_full(self.settings.max_queue_size):
@@ -74,7 +81,7 @@ class Service:
     def prepare(self, kind: type[View], raw: bytes, caller: Caller) -> tuple[View, list[Choice]]:
         body = self.parse(kind.body_type, raw)
         self._check_limits(body)
-        view = kind(body, body.model or self.settings.model_names[0], self.chat)
+        view = kind(body, body.model or self.settings.model_names[0], self.chat(body))
         params = replace(body.sampling, **view.params)
         prompt_tokens = params.n * sum(map(len, view.prompts))
         self.check_limit("max_request_tokens", prompt_tokens, "The number of prompt tokens times n", "prompt")
@@ -82,7 +89,7 @@ class Service:
             size = answer_bytes(prompt_tokens, params.prompt_logprobs)
             self.check_limit("max_answer_bytes", size, "The size in bytes of the echoed prompts", "echo")
         options, finder = self.request_options(body, caller, view.id), view.turn.answer_finder if view.turn else None
-        return view, self.engine.frontend.choices(view.prompts, params, options, answer_finder=finder)
+        return view, view.frontend.choices(view.prompts, params, options, answer_finder=finder)
 
     def _check_schemas(self, schemas: object) -> None:
         self.check_limit("max_schema_bytes", len(encode(schemas)), "The schema's size in bytes", "response_format")

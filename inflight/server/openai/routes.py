@@ -21,7 +21,10 @@ VIEWS: dict[str, type[View]] = {
 
 def routes(service: Service) -> list[Route]:
     def described(name: str) -> Json:
-        facts = {"root": service.settings.model, "max_model_len": service.engine.frontend.limits.max_seq_len}
+        settings = service.settings
+        facts: Json = {"max_model_len": service.engine.frontend.limits.max_seq_len}
+        path = settings.adapter_paths.get(name)
+        facts |= {"root": path, "parent": settings.model_names[0]} if path else {"root": settings.model}
         return {"id": name, "object": "model", "created": service.started, "owned_by": "inflight", **facts}
 
     async def models(request: Request) -> Json:
@@ -42,5 +45,5 @@ def routes(service: Service) -> list[Route]:
 
 
 def _input_tokens(service: Service, body: ResponsesBody) -> Json:
-    tokens = service.tokenize(fitting_turn(service.chat, body).text)
+    tokens = service.tokenize(fitting_turn(service.chat(body), body).text)
     return {"object": "response.input_tokens", "input_tokens": len(tokens)}

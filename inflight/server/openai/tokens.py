@@ -43,7 +43,7 @@ def _tokenize(service: Service, body: TokenizeBody) -> Json:
         raise RequestError("Give either prompt or messages.", "prompt")
     text = body.prompt
     if text is None:
-        text, _ = service.chat.prompt(body, body.messages)
+        text, _ = service.chat(body).prompt(body, body.messages)
     special_tokens = not body.messages if body.add_special_tokens is None else body.add_special_tokens
     tokens = service.tokenize(text, special_tokens)
     return {"count": len(tokens), "max_model_len": frontend.limits.max_seq_len, "tokens": tokens}

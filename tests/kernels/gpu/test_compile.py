@@ -14,6 +14,7 @@ OLDEST = Path(sys.prefix) / "triton-3.6"  # `make test` installs it
 GPUS = ["sm_80", "sm_89", "sm_90"]
 EXPERTS = {"route", "grouped", "combine"}
 RECURRENT = {"convolution", "solve", "recurrence"}
+ADAPTERS = {"shrink", "expand"}
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,10 @@ def test_every_kernel_compiles_and_fits(reports, release, gpu):
     assert ("few_tokens" in kernels) == (gpu == "sm_90")
     assert (
         kernels - {"few_tokens"}
-        == {"norm", "write_kv", "attention", "merge", "activation", "matmul", "coded", "sample"} | EXPERTS | RECURRENT
+        == {"norm", "write_kv", "attention", "merge", "activation", "matmul", "coded", "sample"}
+        | EXPERTS
+        | RECURRENT
+        | ADAPTERS
     )
     context = next(row for row in part["rows"] if row["kernel"].startswith("attention 128"))
     assert context["matrix_instruction"] == ("wgmma" if gpu == "sm_90" else "mma")

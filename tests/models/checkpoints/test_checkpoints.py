@@ -252,13 +252,6 @@ def test_a_whole_file_goes_before_the_shards_of_an_earlier_save(tmp_path, tiny_m
     assert_matches(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
-def test_an_adapter_is_refused_with_or_without_its_base(folder):
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert_refused(folder, "holds an adapter")
-    (folder / "config.json").unlink()
-    assert_refused(folder, "holds an adapter")
-
-
 @pytest.mark.parametrize(
     ("file", "values", "defaults"),
     [

@@ -12,6 +12,9 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from inflight.models.checkpoints.files import open_checkpoint
+from inflight.models.loading import load_model
+from inflight.models.settings import ModelSettings
+from tests.adapters.support import save_adapter
 from tests.models.checkpoints.test_checkpoints import assert_matches, assert_refused
 from tests.models.test_families import TOKENS, logits_in_steps
 from tests.support import save_tiny_model
@@ -135,10 +138,17 @@ def test_offline_a_download_may_lack_what_is_not_read(hub, tmp_path, monkeypatch
     assert_refused("acme/open", "the cache lacks some or all of it", revision="v2")
 
 
-def test_the_files_of_a_slow_tokenizer_and_of_an_adapter_are_fetched(hub, tmp_path):
-    for name in "vocab.json", "merges.txt", "adapter_config.json":
+def test_an_adapter_is_fetched_with_its_base_at_the_revision_that_it_names(hub, tmp_path):
+    oracle = save_adapter(hub.v2, tmp_path / "main", target_modules=["q_proj"], revision="v2")
+    oracle.peft_config["default"].base_model_name_or_path = "acme/open"
+    oracle.peft_config["default"].save_pretrained(tmp_path / "main")
+    model = load_model(ModelSettings(model="acme/open", backend="reference"))
+    assert len(model.layers) == len(model.adapter_weights) == 1
+
+
+def test_the_files_of_a_slow_tokenizer_are_fetched(hub, tmp_path):
+    for name in "vocab.json", "merges.txt":
         (tmp_path / "main" / name).write_text("{}")
-    assert_refused("acme/open", "holds an adapter")
     assert {"vocab.json", "merges.txt"} < {path.name for path in open_checkpoint("acme/open").folder.iterdir()}
 
 

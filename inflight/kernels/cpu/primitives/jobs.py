@@ -174,11 +174,43 @@ class Paging(NamedTuple):
     offsets: Address  # of each sequence's panels in the cache, the last one repeated for loops that look ahead
 
 
+class Separate(NamedTuple):
+    """How a job begins whose function is compiled apart, and only for a model that needs it."""
+
+    function: Address
+    step: int  # where the record that it needs of a step begins among the step's pagings, in bytes
+
+
+class Adapting(NamedTuple):
+    """See `Kernels.low_rank`."""
+
+    function: Address  # these two are as in Separate
+    step: int
+    x: Address
+    inputs: int
+    parts: Address
+    part_count: int
+    size: int
+    outputs: int
+    result: Address
+
+
+class AdapterStep(NamedTuple):
+    memory: Address
+    size: int  # of a slot, in elements
+    bfloat16: int
+    slots: Address
+    tiles: Address  # from `tiles_of`
+    tile_count: int  # of those that are not empty
+    base_tokens: int  # which have no adapter, and come first
+    threads: int
+
+
 class Recurring(NamedTuple):
     """See `Kernels.recur`."""
 
-    function: Address  # `recur_cells`, which is compiled only for a model that needs it
-    step: int  # where its `StateStep` begins among the step's pagings, in bytes
+    function: Address  # these two are as in Separate
+    step: int
     x: Address
     gates: Address
     layer: int
