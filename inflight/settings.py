@@ -14,13 +14,21 @@ import yaml
 from inflight.errors import InflightError
 
 CONFIG_VERSION = "1"
+Bounds = tuple[float | None, float | None]
 
 
 def setting(
-    default: Any, help: str, *, minimum: float | None = None, aliases: Iterable[str] = (), env: str | None = None
+    default: Any,
+    help: str,
+    *,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    aliases: Iterable[str] = (),
+    env: str | None = None,
 ) -> Any:
     """Declare a setting. `aliases` are other engines' names for it; `env` is a variable that the flag falls back on."""
-    return field(default=default, metadata={"help": help, "minimum": minimum, "aliases": tuple(aliases), "env": env})
+    bounds = minimum, maximum
+    return field(default=default, metadata={"help": help, "bounds": bounds, "aliases": tuple(aliases), "env": env})
 
 
 def flag(name: str) -> str:
@@ -115,12 +123,14 @@ def _checked(declared: Field[Any], value: Any) -> Any:
     if isinstance(declared.type, UnionType) and isinstance(value, get_args(declared.type)[1:]):
         return value  # an object given from Python in place of its name
     try:
-        return _parse(base_type(declared.type), value, declared.metadata["minimum"])
+        return _parse(base_type(declared.type), value, declared.metadata["bounds"])
     except ValueError as wanted:
+        if get_origin(declared.type) is tuple and isinstance(value, list):  # a repeatable flag, shown as it was typed
+            value = ",".join(map(str, value))
         raise InflightError(f"{flag(declared.name)} must be {wanted}, not {value!r}.") from None
 
 
-def _parse(kind: Any, value: Any, minimum: float | None) -> Any:
+def _parse(kind: Any, value: Any, bounds: Bounds) -> Any:
     """`value` as a `kind`. Raises a ValueError that says what was wanted."""
     if get_origin(kind) is tuple:
         item = get_args(kind)[0]
@@ -129,7 +139,7 @@ def _parse(kind: Any, value: Any, minimum: float | None) -> Any:
             if any(re.search(r"\d,0\d\d", str(part)) for part in parts):  # 1,024 is not 1 and 24
                 raise ValueError("a list of numbers with no thousands separator")
             parts = [piece for part in parts for piece in str(part).split(",")]
-        return tuple(_parse(item, part, minimum) for part in parts)
+        return tuple(_parse(item, part, bounds) for part in parts)
     if get_origin(kind) is Literal:
         word = "off" if value is False else value  # YAML reads a bare `off` as false
         if word not in get_args(kind):
@@ -140,13 +150,13 @@ def _parse(kind: Any, value: Any, minimum: float | None) -> Any:
             raise ValueError("true or false")
         return value
     if kind in (int, float):
-        return _parse_number(kind, value, minimum)
+        return _parse_number(kind, value, *bounds)
     if isinstance(value, bool | list | tuple | dict):  # YAML reads a bare `no` as false, and `{...}` as a mapping
         raise ValueError("one piece of text (in YAML, put it in quotes)")
     return kind(str(value))
 
 
-def _parse_number(kind: type[float], value: Any, minimum: float | None) -> float:
+def _parse_number(kind: type[float], value: Any, minimum: float | None, maximum: float | None) -> float:
     wanted = ("a whole number" if kind is int else "a number") + ("" if minimum is None else f", {minimum} or more")
     try:
         number = float(str(value))
@@ -154,6 +164,8 @@ def _parse_number(kind: type[float], value: Any, minimum: float | None) -> float
         raise ValueError(wanted) from None
     if not math.isfinite(number) or kind(number) != number or (minimum is not None and number < minimum):
         raise ValueError(wanted)
+    if maximum is not None and number > maximum:
+        raise ValueError(f"from {minimum} to {maximum:,}")
     if kind is int and re.search(r"\.000$", str(value)):  # 100.000 could be a hundred or a hundred thousand
         raise ValueError(f"{wanted}, with no thousands separator")
     return int(value) if kind is int and str(value).isdecimal() else kind(number)  # a float rounds a long seed

@@ -61,13 +61,11 @@ def bench(
     finally:
         if runs := [run for run in sweep.runs if run.outcomes]:
             verdict = judge(runs, settings.share, may_fail=False)
-            verdict = verdict._replace(passed=verdict.passed and not interrupted)
             about = recorded(settings, EngineSettings, SweepSettings)
             about["settings"] |= {"model": settings.model, "endpoint": settings.endpoint}
             about["interrupted"] = interrupted
             about["extra_fields"] = list(json.loads(settings.extra_body))  # their values may be secrets
-            title = " ".join(target.values()) + " (interrupted)" * interrupted
-            show(title, runs, verdict, about, out, {} if as_json else None)
+            show(" ".join(target.values()), runs, verdict, about, out, {} if as_json else None)
     if interrupted or not runs or not verdict.passed:
         raise typer.Exit(INTERRUPTED if interrupted else 1)
 
@@ -86,11 +84,13 @@ def show(
     about: Mapping[str, Any],
     out: Path | None,
     with_json: Mapping[str, Any] | None,
-) -> None:
-    """Print the results and write the report. `with_json` asks for JSON, and holds more keys for it."""
+) -> bool:
+    """Print the results and write the report. Returns whether they pass. `with_json` asks for JSON, with more keys."""
     from inflight.bench.reports.report import summary_json, write_report
     from inflight.bench.reports.terminal import print_findings, print_runs
 
+    if about["interrupted"]:
+        title, verdict = f"{title} (interrupted)", verdict._replace(passed=False)
     try:
         if with_json is None:
             print_findings(title, verdict.sentences)
@@ -100,6 +100,7 @@ def show(
     finally:  # the files are written even if standard output is closed
         if out:
             write_report(out, title, runs, verdict, about)
+    return verdict.passed
 
 
 def check_step_log(workload: Path | None, step_log: Path | None) -> None:

@@ -13,7 +13,7 @@ from inflight.cli.bench import JSON_OPTION
 def compare(
     folders: Annotated[list[Path], typer.Argument(help="Folders of --out. The first is the base.", metavar="DIR...")],
     fail_if_worse: Annotated[
-        bool, typer.Option("--fail-if-worse", help="Exit with 1 if a figure is worse than the base's, beyond noise.")
+        bool, typer.Option("--fail-if-worse", help="Exit with 1 if a figure is worse, or a base run cannot be judged.")
     ] = False,
     noise: Annotated[
         float | None, typer.Option(min=0, max=1, help="A difference under this share is always noise. Default: 0.03.")
@@ -25,8 +25,11 @@ def compare(
     from inflight.bench.reports.metrics import NOISE
     from inflight.bench.reports.terminal import print_findings, print_table
 
-    entries = []
+    entries, unmatched = [], []
     for heading, (base, *others) in comparison.matched(list(map(comparison.read_results, folders))).items():
+        if not others:
+            unmatched.append(heading)
+            continue
         group: list[dict[str, Any]] = []
         for other in others:
             figures = comparison.compare_runs(base, other, NOISE if noise is None else noise)
@@ -44,13 +47,16 @@ def compare(
             ]
             print_table([["", base.name, *(other.name for other in others)], *rows])
     if as_json:
-        print(json.dumps({"version": 1, "comparisons": entries}))
-    if fail_if_worse and any(figure["is"] == "worse" for entry in entries for figure in entry["figures"].values()):
+        print(json.dumps({"version": 1, "comparisons": entries, "not_compared": unmatched}))
+    elif unmatched:
+        print_findings("Not compared, for want of a run to match", unmatched)
+    worse = any(figure["is"] == "worse" for entry in entries for figure in entry["figures"].values())
+    if fail_if_worse and (worse or unmatched or not all(comparison.is_judged(entry["figures"]) for entry in entries)):
         raise typer.Exit(1)
 
 
 def _number(name: str, value: float) -> str:
-    return f"{value:.1%}" if name == "within targets" else f"{value:,.2f}"
+    return f"{value:.1%}" if name in ("answered", "within targets") else f"{value:,.2f}"
 
 
 def _cell(name: str, figure: Mapping[str, Any] | None) -> str:

@@ -1,6 +1,8 @@
 """`inflight simulate`."""
 
 import re
+import signal
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import product
@@ -64,6 +66,8 @@ def simulate(
     from inflight.bench.simulation import simulator
 
     profile = settings.cost_profile() or MEASURED
+    if settings.find_capacity and settings.step_time == 0:
+        raise InflightError("Steps that take no time have no capacity to find: raise --step-time.")
     engines, rows = _engines(settings), read_rows(settings)
     has_text = simulator.has_text(rows or ())
     refuse_unused(context, _unused(settings, rows, has_text), settings, shared=True)
@@ -74,18 +78,23 @@ def simulate(
     many = len(engines) * len(sweep.loads) > 1 or settings.find_capacity
     if out:
         prepare(out)
+    interrupted, on_sigterm = True, signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for name, (policy, shape) in engines.items():
             for load, run in sweep.trials(name):
+                if settings.find_capacity:  # a search may take minutes
+                    print(f"{run.label}: {len(load.rows):,} requests", file=sys.stderr)
                 log = _log_of(settings.step_log, run.label) if many else settings.step_log
                 check_step_log(settings.workload, log)
                 capped = replace(load, rows=simulator.capped(load.rows, settings.max_tokens))
                 engine = replace(settings, policy=policy, step_log=log)
                 simulator.simulate_run(capped, engine, profile, run, settings.duration, shape)
                 run.assumptions = [*run.assumptions, *notes]
-    finally:  # an error or Ctrl-C keeps the runs that had finished
-        if runs := [run for run in sweep.runs if run.outcomes]:
-            passed = _report(settings, profile, runs, as_json, out)
+        interrupted = False
+    finally:  # an error, Ctrl-C or SIGTERM keeps the runs that had finished
+        signal.signal(signal.SIGTERM, on_sigterm)
+        runs = [run for run in sweep.runs if run.outcomes]
+        passed = runs and _report(settings, profile, runs, interrupted, as_json, out)
     if not passed:
         raise typer.Exit(1)
 
@@ -124,7 +133,14 @@ def _unused(settings: SimulationSettings, rows: "Sequence[WorkloadRow] | None", 
     return unused
 
 
-def _report(settings: SimulationSettings, profile: Profile, runs: "list[Run]", as_json: bool, out: Path | None) -> bool:
+def _report(
+    settings: SimulationSettings,
+    profile: Profile,
+    runs: "list[Run]",
+    interrupted: bool,
+    as_json: bool,
+    out: Path | None,
+) -> bool:
     """Whether the runs pass."""
     from inflight.bench.reports.metrics import grouped
     from inflight.bench.reports.verdict import headline, judge
@@ -141,8 +157,8 @@ def _report(settings: SimulationSettings, profile: Profile, runs: "list[Run]", a
             "assumptions": runs[0].assumptions,
             "policies": policies,
         }
-    show(title, runs, verdict, recorded(settings, SimulationSettings) | {"profile": asdict(profile)}, out, more)
-    return verdict.passed
+    about = recorded(settings, SimulationSettings) | {"profile": asdict(profile), "interrupted": interrupted}
+    return show(title, runs, verdict, about, out, more)
 
 
 def _log_of(path: Path | None, label: str) -> Path | None:

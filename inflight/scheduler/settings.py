@@ -85,15 +85,10 @@ class SchedulingSettings(Settings):
     target_tpot_ms: float | None = setting(None, "Target for the time per later token.", minimum=0)
     speculate: str | None = setting(None, "Draft tokens with ngram, mtp, a smaller model or an EAGLE-3 head.")
     acceptance_rate: float = setting(
-        0.0, "For a cost model: how often a draft is right, if those before it are.", minimum=0
+        0.0, "For a cost model: how often a draft is right, if those before it are.", minimum=0, maximum=1
     )
     draft_time: float = setting(0.0, "For a cost model: seconds for each pass of the drafter.", minimum=0)
     step_log: Path | None = setting(None, "Write each step to this JSON Lines file.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.acceptance_rate > 1:
-            raise InflightError(f"--acceptance-rate must be from 0 to 1, not {self.acceptance_rate:g}.")
 
     def limits(self, defaults: Limits) -> Limits:
         """What the user set, with the device's `defaults` adapted to it. Their `max_seq_len` is the model's window."""
@@ -152,7 +147,7 @@ def check_fits(request: Request, limits: Limits, chunking: Chunking) -> None:
             param="prompt",
             code="context_length_exceeded",
         )
-    if length > limits.max_num_tokens and (request.whole or chunking == "off"):
+    if length - request.received_tokens > limits.max_num_tokens and (request.whole or chunking == "off"):
         raise RequestError(
             f"A prompt of {length} tokens is not chunked, and a step holds {limits.max_num_tokens}: "
             "shorten it or raise --max-num-tokens.",

@@ -145,3 +145,82 @@ def test_a_papers_example_sets_two_engines_side_by_side(inflight, paper):
 def test_a_duration_that_outlasts_the_requests_says_so(inflight):
     said = figures(inflight, "simulate load.jsonl --concurrency 2 --duration 60")["diagnosis"]
     assert "All 8 requests were sent before --duration had passed." in said
+
+
+def test_the_gate_fails_a_short_run_whose_requests_failed(inflight):
+    inflight("simulate load.jsonl --out a")
+    inflight("simulate load.jsonl --max-seq-len 2 --out b")
+    assert (
+        "b is worse in answered" in figures(inflight, "compare a b --fail-if-worse", 1)["comparisons"][0]["verdict"][0]
+    )
+
+
+def test_the_gate_fails_results_that_lack_a_run_of_the_base_and_names_it(inflight):
+    inflight("simulate load.jsonl --request-rate 5,10 --out a")
+    inflight("simulate load.jsonl --request-rate 5 --out b")
+    assert figures(inflight, "compare a b --fail-if-worse", exit_code=1)["not_compared"] == ["10 a second"]
+    assert "request_rate (5,10 and 5)" in inflight("compare a b").stdout
+    assert inflight("compare b a --fail-if-worse").exit_code == 0
+
+
+def test_a_policy_whose_capacity_fell_is_compared_beside_one_whose_capacity_is_the_same(inflight):
+    line = f"simulate {FORTY},static-batch --find-capacity --requests 40 --target-ttft-ms 100"
+    inflight(f"{line} --out a")
+    inflight(f"{line} --out b")
+    saved = json.loads(Path("b/summary.json").read_text())
+    for run in saved["runs"]:
+        if run["series"] == "fcfs" and "capacity_per_s" in run:
+            run |= {"capacity_per_s": 1, "label": "fcfs, 1 a second", "load": "1 a second"}
+    Path("b/summary.json").write_text(json.dumps(saved))
+    compared = figures(inflight, "compare a b --fail-if-worse", exit_code=1)["comparisons"]
+    assert [each["figures"]["capacity/s"]["is"] for each in compared] == ["worse", "within noise"]
+
+
+def test_a_search_that_found_no_capacity_is_not_called_equal_to_one_that_did(inflight):
+    for name, target in {"a": "--target-ttft-ms 100", "b": "--target-tpot-ms 11"}.items():
+        inflight(f"simulate {FORTY} --find-capacity --requests 40 {target} --out {name}")
+    compared = inflight("compare a b --fail-if-worse")
+    assert compared.exit_code == 1 and "b cannot be compared with a" in compared.stdout
+
+
+def test_one_folders_policies_are_compared_load_by_load(inflight):
+    inflight(f"simulate {FORTY},static-batch --request-rate 10,80 --requests 20 --out a")
+    assert [(each["base"], each["name"]) for each in figures(inflight, "compare a")["comparisons"]] == [
+        (f"fcfs, {rate} a second", f"static-batch, {rate} a second") for rate in (10, 80)
+    ]
+
+
+def test_a_profile_replaces_a_records_step_time(inflight):
+    inflight("simulate load.jsonl --step-time 1 --out a")
+    assert figures(inflight, "simulate a/record.yaml --profile llama-3.2-1b-h100")["seconds"] < 1
+
+
+def test_a_simulation_that_gets_sigterm_keeps_its_finished_runs_and_does_not_pass(inflight):
+    ending = "import inflight, signal\nclass Ends(inflight.Policy):\n  def admits(self): signal.raise_signal(15)\n"
+    Path("ends.py").write_text(ending)
+    assert inflight("simulate load.jsonl --policy fcfs,ends.py:Ends --out a").exit_code == 130
+    saved = json.loads(Path("a/summary.json").read_text())
+    assert [run["label"] for run in saved["runs"]] == ["fcfs"] and not saved["passed"]
+
+
+def test_a_prompt_that_fills_a_step_is_handed_over_without_chunking(inflight):
+    line = "simulate load.jsonl --context-replicas 1 --chunking off --max-num-tokens 4"
+    assert figures(inflight, line)["completed"] == 8
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--request-rate 1e-320", "--request-rate must be"),
+        ("--request-rate 1e308", "--request-rate must be"),
+        ("--request-rate 5 --duration 1e308", "--duration must be"),
+        ("--request-rate 5 --burstiness 1000", "--burstiness must be from 0 to 10"),
+        ("--shared-prefix-tokens 1e11", "--shared-prefix-tokens must be"),
+        ("--tenants 0.9,0.1", "not '0.9,0.1'."),
+        ("--policy mlfq(quantum=True)", "quantum must be a number"),
+        ("--policy mlfq:quantum=4", "as in mlfq(quantum=4)"),
+        ("--step-time 0 --find-capacity --target-ttft-ms 1", "no capacity"),
+    ],
+)
+def test_a_load_that_cannot_be_made_is_refused_by_name(inflight, flags, words):
+    assert words in str(inflight(f"simulate {flags}").exception)

@@ -100,10 +100,10 @@ def _searches(settings: LoadSettings) -> bool:
 
 def _request_count(concurrency: int, rate: float, duration: float | None) -> int:
     """Enough to last for the duration, or else to make a fair sample."""
+    if duration and not rate:
+        return math.ceil(min(duration * MAX_RATE, MAX_TIMED_REQUESTS)) + concurrency
     if duration and rate < math.inf:
-        return math.ceil(duration * rate if rate else min(duration * MAX_RATE, MAX_TIMED_REQUESTS)) + concurrency * (
-            not rate
-        )
+        return math.ceil(duration * rate)
     return max(FEWEST_REQUESTS, 4 * concurrency, int(10 * rate) if rate < math.inf else 0)
 
 
@@ -200,8 +200,9 @@ def _rates(settings: LoadSettings) -> list[float]:
 
 def _rate(text: str) -> float:
     try:
-        if float(text) > 0 and not re.match(r"0\d\d", text):  # 1,024 is not 1 and 24
-            return float(text)
+        rate = float(text)
+        if (1e-9 <= rate <= 1e9 or rate == math.inf) and not re.match(r"0\d\d", text):  # 1,024 is not 1 and 24
+            return rate
     except ValueError:
         pass
-    raise InflightError(f"--request-rate must be numbers above 0 with no thousands separator, or inf, not {text!r}.")
+    raise InflightError(f"--request-rate must be from 1e-9 to 1e9, with no thousands separator, or inf, not {text!r}.")

@@ -36,6 +36,8 @@ def recorded_settings(path: Path, given: Mapping[str, Any], declared: Iterable[F
         usable &= {*FOR_CLIENTS, *load}
     if bool(given.get("url")) != (" at http" in str(record.get("title"))):
         usable -= {"endpoint", *["model"] * (not given.get("url"))}  # a server's name for a model is not one to load
+    if given.get("step_time") or given.get("profile"):  # either flag replaces the recorded cost model
+        settings = {name: value for name, value in settings.items() if name not in ("step_time", "profile")}
     values = {name: value for name, value in (settings | load).items() if value not in (None, "", [])}
     if unused := sorted(values.keys() - usable):
         logger.warning("These settings of %s do not apply here: %s.", path, ", ".join(unused))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from inflight.bench.load.record import recorded_settings
+from inflight.bench.workloads.rows import MAX_LENGTH
 from inflight.errors import InflightError
 from inflight.scheduler.settings import SchedulingSettings
 from inflight.settings import Settings, setting
@@ -22,16 +23,22 @@ class LoadSettings(Settings):
         (), "Clients that each keep one request open; a list sweeps. With a rate, the most left open.", minimum=1
     )
     request_rate: tuple[str, ...] = setting((), "Requests a second, or inf for all at once; a list sweeps.")
-    burstiness: float = setting(1.0, "The gaps' deviation over their mean: 0 is even, 1 is Poisson.", minimum=0)
+    burstiness: float = setting(
+        1.0, "The gaps' deviation over their mean: 0 is even, 1 is Poisson.", minimum=0, maximum=10
+    )
     speedup: float = setting(1.0, "Play a file's own times this many times as fast.", minimum=1e-6)
     keep_times: bool = setting(False, "With --concurrency, send none of a file's requests before its own time.")
     requests: int | None = setting(None, "Requests in each run. Default: by the file, duration or load.", minimum=1)
-    duration: float | None = setting(None, "Send for at most this many seconds in each run.", minimum=0.001)
+    duration: float | None = setting(
+        None, "Send for at most this many seconds in each run.", minimum=0.001, maximum=10**9
+    )
     input_tokens: str | None = setting(
         None, "A made-up prompt's length, or a range like 32-256 or log:32-256. Default: 128."
     )
     output_tokens: str | None = setting(None, "Its answer's length, or a range. Default: 128.")
-    shared_prefix_tokens: int = setting(0, "Tokens of a shared prefix before each made-up prompt.", minimum=0)
+    shared_prefix_tokens: int = setting(
+        0, "Tokens of a shared prefix before each made-up prompt.", minimum=0, maximum=MAX_LENGTH
+    )
     prefixes: int = setting(1, "How many different prefixes there are.", minimum=1)
     turns: int | None = setting(None, "Turns in a conversation. Default: 1, or all of ShareGPT's.", minimum=1)
     tenants: tuple[int, ...] = setting((), "Made-up tenants, by their shares of the requests, such as 9,1.", minimum=1)

@@ -4,7 +4,7 @@ import csv
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import yaml
 from numpy.typing import NDArray
 
 from inflight.bench.reports.diagnosis import PERCENTILES
-from inflight.bench.reports.metrics import CAPACITY
+from inflight.bench.reports.metrics import CAPACITY, grouped
 from inflight.bench.reports.report import VERSION
 from inflight.errors import InflightError
 
@@ -45,6 +45,7 @@ def _percentile(column: str, rank: str) -> Metric:
 
 METRICS = {
     "capacity/s": Metric((CAPACITY,), True, None),
+    "answered": Metric(("answered",), True, lambda requests: np.isfinite(requests["latency_ms"]).mean(), fewest=1),
     "goodput/s": Metric(("goodput_per_s",), True, _rate("within_targets")),
     "within targets": Metric(("within_targets",), True, lambda requests: requests["within_targets"].mean()),
     "fairness": Metric(("fairness",), True, None),
@@ -82,9 +83,11 @@ def read_results(folder: Path) -> list[SavedRun]:
         terms = dict(record["workload"]) if isinstance(record.get("workload"), dict) else {}
         if "settings" in record:
             terms |= {name: record["settings"].get(name) for name in ("target_ttft_ms", "target_tpot_ms")}
+        terms["interrupted"] = bool(record.get("interrupted"))
         with (folder / "requests.csv").open(encoding="utf-8-sig", newline="") as file:
             rows = csv.DictReader(file)
-            runs = [SavedRun(str(folder), run, _columns(rows, run), terms) for run in summary["runs"]]
+            summaries = [run | {"answered": run["completed"] / max(1, run["requests"])} for run in summary["runs"]]
+            runs = [SavedRun(str(folder), run, _columns(rows, run), terms) for run in summaries]
         return [run for run in runs if CAPACITY in run.summary] or runs
     except OSError as error:
         raise InflightError(f"Cannot read {error.filename}: {error.strerror}. Give a folder of --out.") from error
@@ -108,20 +111,35 @@ def _columns(lines: Iterator[Mapping[str, str]], summary: Mapping[str, Any]) -> 
 
 
 def matched(results: Sequence[Sequence[SavedRun]]) -> dict[str, list[SavedRun]]:
-    """The runs to set side by side, under a heading. One folder's runs are compared with each other."""
+    """The runs to set side by side, under a heading. A run of the first folder that another lacks stands alone."""
     if len(results) == 1:
-        if len(results[0]) == 1:
-            raise InflightError(f"{results[0][0].name} holds one run: give another folder to compare it with.")
-        return {"": [SavedRun(run.summary["label"], run.summary, run.requests, run.terms) for run in results[0]]}
+        return _within(results[0])
     if all(len(runs) == 1 for runs in results):
         return {"": [run for (run,) in results]}
+    ways = []
     for key in ("label", "load", "series"):
-        named = [{run.summary.get(key, run.summary["label"]): run for run in runs} for runs in results]
-        shared = [name for name in named[0] if all(name in each for each in named)]
-        if shared and all(len(each) == len(runs) for each, runs in zip(named, results, strict=True)):
-            return {name: [each[name] for each in named] for name in shared}
+        named = [_by(key, runs) for runs in results]
+        if all(len(each) == len(runs) for each, runs in zip(named, results, strict=True)):
+            shared = set(named[0]).intersection(*named)
+            ways.append({name: [each[name] for each in (named if name in shared else named[:1])] for name in named[0]})
+    best = max(ways, key=lambda way: sum(map(len, way.values())), default={})
+    if any(runs[1:] for runs in best.values()):
+        return best
     held = "; ".join(f"{runs[0].name} has {' / '.join(run.summary['label'] for run in runs)}" for runs in results)
     raise InflightError(f"These results have no run in common: {held}.")
+
+
+def _by(key: str, runs: Sequence[SavedRun]) -> dict[str, SavedRun]:
+    return {run.summary.get(key, run.summary["label"]): run for run in runs}
+
+
+def _within(runs: Sequence[SavedRun]) -> dict[str, list[SavedRun]]:
+    """One folder's runs are compared with each other: several engines load by load, unless each has its capacity."""
+    if len(runs) == 1:
+        raise InflightError(f"{runs[0].name} holds one run: give another folder to compare it with.")
+    runs = [replace(run, name=run.summary["label"]) for run in runs]
+    by_load = 1 < len(_by("series", runs)) < len(runs)
+    return grouped(runs, lambda run: run.summary["load"] if by_load else "")
 
 
 def compare_runs(base: SavedRun, other: SavedRun, noise: float) -> dict[str, dict[str, Any]]:
@@ -162,19 +180,29 @@ def _spread(figure: Callable[[Columns], float], base: SavedRun, other: SavedRun,
     return float(np.ma.masked_invalid(differences).std()) if np.isfinite(differences).any() else math.inf
 
 
+def is_judged(compared: Mapping[str, Mapping[str, Any]]) -> bool:
+    return any(it["is"] != "at its capacity" for it in compared.values())
+
+
 def conclusion(base: SavedRun, other: SavedRun, compared: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     better, worse = ([name for name, it in compared.items() if it["is"] == word] for word in ("better", "worse"))
-    parts = [f"{word} in {', '.join(names)}" for word, names in (("better", better), ("worse", worse)) if names]
-    if parts:
-        overall = (
-            "Neither is better throughout" if better and worse else f"{(other if better else base).name} is better"
-        )
-        yield f"{overall}: {other.name} is {', and '.join(parts)}."
+    if worse:
+        overall = "Neither is better throughout" if better else f"{base.name} is better"
+        gains = f"better in {', '.join(better)}, and " * bool(better)
+        yield f"{overall}: {other.name} is {gains}worse in {', '.join(worse)}."
+    elif better:
+        yield f"{other.name} is better than {base.name} in {', '.join(better)}."
+    elif not is_judged(compared):
+        yield f"{other.name} cannot be compared with {base.name}, since a search found no capacity."
     elif any(it["is"] == "too few requests" for it in compared.values()):
         yield f"{other.name} differs from {base.name} within noise, or in figures that need more requests to judge."
     else:
         yield f"{other.name} differs from {base.name} only within noise."
     differing = [name for name in base.terms if other.terms.get(name, base.terms[name]) != base.terms[name]]
     if differing:
-        listed = ", ".join(f"{name} ({base.terms[name]} and {other.terms[name]})" for name in differing)
+        listed = ", ".join(f"{name} ({_term(base.terms[name])} and {_term(other.terms[name])})" for name in differing)
         yield f"They were not measured alike: they differ in {listed}."
+
+
+def _term(value: Any) -> str:
+    return "none" if value in (None, []) else ",".join(map(str, value)) if isinstance(value, list) else str(value)

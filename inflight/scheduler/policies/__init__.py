@@ -97,7 +97,7 @@ def _find(name: str) -> object:
 def _import(path: Path) -> object:
     spec = importlib.util.spec_from_file_location(f"inflight_policy_{path.stem}", path)
     if not spec or not spec.loader:
-        raise InflightError(f"{path} is not a Python file: give the policy as FILE.py:CLASS.")
+        raise InflightError(f"{path} is not a Python file: give FILE.py:CLASS, or arguments as in mlfq(quantum=4).")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # dataclasses look their module up
     spec.loader.exec_module(module)
     return module

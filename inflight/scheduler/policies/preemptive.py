@@ -75,6 +75,6 @@ class Mlfq(Preemptive):
 
 
 def _positive(name: str, value: float) -> float:
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
+    if type(value) is bool or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"{name} must be a number above 0.")
     return value

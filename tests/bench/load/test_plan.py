@@ -59,7 +59,7 @@ def test_a_file_keeps_its_times_unless_a_load_is_given(tmp_path):
     ("settings", "message"),
     [
         ({"input_tokens": "9-3"}, "--input-tokens must be a length like"),
-        ({"request_rate": "1,nan"}, "--request-rate must be numbers above 0"),
+        ({"request_rate": "1,nan"}, "--request-rate must be from 1e-9 to 1e9"),
         ({"request_rate": 1e9}, "at most 5,000,000 requests"),
         ({"workload": "a", "output_tokens": 3}, "--output-tokens is for made-up requests"),
         ({"concurency": 3}, "Did you mean concurrency"),
