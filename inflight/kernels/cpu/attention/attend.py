@@ -54,6 +54,7 @@ SEGMENT = 128
 PRODUCT_BITS = 31 - math.log2(SEGMENT)  # so that a segment's sum fits 32 bits
 SCALE_ROWS = SCALES * SEGMENT
 LOOKAHEAD = SEGMENT // LANES  # panels
+RUNS, LONGEST_RUN = 16, 32  # of tasks: how many a thread takes, and how long one is at most
 HEAD_ROWS, SEGMENT_ROWS, LANE_ROWS = ROWS * MAX_HEAD_DIM, ROWS * SEGMENT, ROWS * LANES
 Planned = tuple[NDArray[np.int64], NDArray[np.int64]]
 
@@ -87,7 +88,7 @@ def _plan(
     panel_stride: int,
     shelf_stride: int,
 ) -> Planned:
-    per_block, padding = ceil_div(block_size, LANES), VECTORS + LOOKAHEAD
+    per_block, padding = ceil_div(block_size, LANES), LOOKAHEAD  # tiles and fetches may pass a sequence's end
     row_starts = query_starts.astype(np.int64) * rows_per_token
     tile_count = offset_count = 0
     for sequence in range(len(lengths)):
@@ -130,14 +131,22 @@ class Queries(NamedTuple):
 class Segment(NamedTuple):
     cache: Pointer  # this layer's and head's part of panel 0
     panels: Pointer  # offsets from there
+    ahead: Pointer  # likewise, of the panels to fetch meanwhile
     first_lane: int
     lanes: int  # a whole number of panels
     scales: Pointer  # [SCALES, SEGMENT], gathered from the panels
 
 
+class Following(NamedTuple):
+    """Where the thread's next task begins. A task's last segment fetches that, since many have only one or two."""
+
+    panels: Pointer
+    shift: int  # from this head's cache to that task's
+
+
 @helper
 def attend_tiles(part: int, parts: int, counter: Pointer, job: Attending, paging: Paging, cache: Pointer) -> None:
-    """Tasks differ in length, so each thread takes the next that is free."""
+    """Tasks differ in length, so each thread takes the next run of them that is free."""
     qkv, result = pointer(job.qkv, np.float32), pointer(job.result, np.float32)
     heads, kv_heads, head_dim, block_size = paging.heads, paging.kv_heads, paging.head_dim, paging.block_size
     group, softcap = heads // kv_heads, np.float32(job.softcap * LOG2_E)
@@ -145,9 +154,11 @@ def attend_tiles(part: int, parts: int, counter: Pointer, job: Attending, paging
     firsts, ends, places = on_stack(ROWS, np.int64), on_stack(ROWS, np.int64), on_stack(ROWS, np.int64)
     sinks, value_dim = on_stack(ROWS, np.float32), paging.latent or head_dim
     mixed, totals = on_stack(HEAD_ROWS, np.float32), on_stack(LANE_ROWS, np.float32)
+    tasks, ticket = kv_heads * paging.tile_count, -1
+    run = max(1, min(tasks // (parts * RUNS), LONGEST_RUN))
     while True:
-        ticket = take_ticket(counter)
-        if ticket >= kv_heads * paging.tile_count:
+        ticket = ticket + 1 if (ticket + 1) % run else take_ticket(counter) * run
+        if ticket >= tasks:
             return
         kv_head, index = divmod(ticket, paging.tile_count)
         task = at(pointer(paging.tiles, np.int64), 4 * index)
@@ -163,14 +174,19 @@ def attend_tiles(part: int, parts: int, counter: Pointer, job: Attending, paging
             sinks[row] = pointer(job.sinks, np.float32)[head] * LOG2_E if job.sinks else -np.inf
         queries = Queries(rows, head_dim, value_dim, values, scales, softcap, firsts, ends, sinks)
         own_cache = moved(cache, (job.layer * kv_heads + kv_head) * paging.head_stride)
-        _attend(queries, own_cache, at(pointer(paging.offsets, np.int64), start), mixed, totals)
+        next_head, next_index = divmod(ticket + ((ticket + 1) % run > 0 and ticket + 1 < tasks), paging.tile_count)
+        offsets, next_start = pointer(paging.offsets, np.int64), pointer(paging.tiles, np.int64)[4 * next_index + 2]
+        following = Following(at(offsets, next_start), (next_head - kv_head) * paging.head_stride)
+        _attend(queries, own_cache, at(offsets, start), following, mixed, totals)
         for row in range(rows):
             factor = np.float32(1) / total(load(totals, row * LANES))
             scale_row(at(result, places[row]), at(mixed, row * MAX_HEAD_DIM), value_dim, factor)
 
 
 @inlined
-def _attend(queries: Queries, cache: Pointer, offsets: Pointer, mixed: Pointer, totals: Pointer) -> None:
+def _attend(
+    queries: Queries, cache: Pointer, offsets: Pointer, following: Following, mixed: Pointer, totals: Pointer
+) -> None:
     """Each row's values, weighted by its softmax's numerators, into `mixed`; those numerators' sums into `totals`."""
     rows = queries.rows
     scores, weights = on_stack(SEGMENT_ROWS, np.float32), on_stack(SEGMENT_ROWS, as_keys(cache))
@@ -185,9 +201,13 @@ def _attend(queries: Queries, cache: Pointer, offsets: Pointer, mixed: Pointer, 
         store(highest, row * LANES, splat(queries.sinks[row]))
         for column in range(0, ceil_div(queries.value_dim, COLUMNS) * COLUMNS, LANES):
             store(mixed, row * MAX_HEAD_DIM + column, splat(0))
-    end = ceil_div(queries.ends[rows - 1], LANES) * LANES
+    end, ahead = ceil_div(queries.ends[rows - 1], LANES) * LANES, on_stack(LOOKAHEAD, np.int64)
     for lane in range(queries.firsts[0] // SEGMENT * SEGMENT, end, SEGMENT):
-        segment = Segment(cache, at(offsets, lane // LANES), lane, min(SEGMENT, end - lane), scales)
+        for index in range(LOOKAHEAD):
+            panel = (lane + SEGMENT) // LANES + index
+            beyond = min(panel - end // LANES, LOOKAHEAD - 1)
+            ahead[index] = offsets[panel] if beyond < 0 else following.panels[beyond] + following.shift
+        segment = Segment(cache, at(offsets, lane // LANES), ahead, lane, min(SEGMENT, end - lane), scales)
         _score(queries, segment, scores, peaks)
         for index in range(0, rows * LANES, LANES):
             peak, before = splat(largest(load(peaks, index))), load(highest, index)
@@ -211,14 +231,12 @@ def _score(queries: Queries, segment: Segment, scores: Pointer, peaks: Pointer) 
     for row in range(queries.rows):
         store(peaks, row * LANES, splat(-np.inf))
     for lane in range(0, segment.lanes, COLUMNS):
-        panels = at(segment.panels, lane // LANES)
-        walk, ahead = Walk(keys, panels, 1, 0, 4 * LANES), Walk(keys, at(panels, LOOKAHEAD), 1, 0, 4 * LANES)
+        panels, later = at(segment.panels, lane // LANES), at(segment.ahead, lane // LANES)
+        walk, ahead = Walk(keys, panels, 1, 0, 4 * LANES), Walk(keys, later, 1, 0, 4 * LANES)
         multiply_tile(sums, queries.values, head_dim, queries.rows, walk, ahead, 1, head_dim // pair)
         scales = at(segment.scales, lane)
         for v in range(VECTORS):
-            _gather_scales(
-                at(scales, v * LANES), moved(segment.cache, panels[v]), moved(segment.cache, panels[v + LOOKAHEAD])
-            )
+            _gather_scales(at(scales, v * LANES), moved(segment.cache, panels[v]), moved(segment.cache, later[v]))
         for row in range(queries.rows):
             row_sums, row_scores, scale = at(sums, row * COLUMNS), at(scores, row * SEGMENT + lane), queries.scales[row]
             first, end = queries.firsts[row] - segment.first_lane - lane, queries.ends[row] - segment.first_lane - lane
@@ -275,7 +293,7 @@ def _mix(queries: Queries, segment: Segment, weights: Pointer, kept: Pointer, ad
     word = 4 * pair // per_word(values)  # the bytes that meet a word of weights
     for first in range(0, value_dim, COLUMNS):
         walk = Walk(at(values, first * pair), segment.panels, 0, LANES * word, value_dim * word)
-        ahead = Walk(walk.start, at(segment.panels, LOOKAHEAD), 0, LANES * word, value_dim * word)
+        ahead = Walk(walk.start, segment.ahead, 0, LANES * word, value_dim * word)
         multiply_tile(sums, weights, SEGMENT, queries.rows, walk, ahead, segment.lanes // LANES, LANES // pair)
         for row in range(queries.rows):
             row_mixed, keep, add = (
