@@ -216,7 +216,7 @@ class BlockPool:
                     # It lies behind a window, or duplicates a cached block, which is the parent of those just released.
                     key = self._key(sequence, index)
                     twin = self._cached[group].get(key) if block == NO_BLOCK else self._cache(sequence, group, index)
-                    if twin in self._idle:
+                    if twin is not None and twin in self._idle:
                         self._idle.move_to_end(twin)
                 if block != NO_BLOCK:
                     self._let_go(group, block)

@@ -44,6 +44,8 @@ class CodedTile(NamedTuple):
     surplus: Address
     copy: Address
     copy_stride: int
+    resumes: int
+    ends: int
 
 
 class Scratch(NamedTuple):

@@ -4,7 +4,8 @@ The left side is row-major, and each 32-bit word of it (one float32, two int16 o
 right side is read a vector at a time: for each of LANES columns, the elements that meet that word.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -58,12 +59,29 @@ class Tile:
             sums = builder.add(sums, emit_pair_products(builder, left, right))
         builder.store(sums, cell)
 
-    def store(self, result: Any) -> None:
-        """As float32, [rows, COLUMNS]."""
+    def store(self, result: Any, converts: bool = True) -> None:
+        """[rows, COLUMNS], as float32 or else bit for bit."""
         builder, vectors = self.builder, self.builder.bitcast(result, FLOATS.as_pointer())
+        convert = builder.sitofp if converts and self.kind is INTS else builder.bitcast
         for index, cell in enumerate(cell for row in self.sums for cell in row):
-            value = builder.load(cell) if self.kind is FLOATS else builder.sitofp(builder.load(cell), FLOATS)
-            builder.store(value, builder.gep(vectors, [Index(index)]), align=4)
+            builder.store(convert(builder.load(cell), FLOATS), builder.gep(vectors, [Index(index)]), align=4)
+
+    @contextmanager
+    def summing(self, result: Any, resumes: Any, ends: Any, begin: Callable[[], None]) -> Iterator[None]:
+        """Around the loop over one piece of the depth. Between pieces, the sums wait in `result`."""
+        builder = self.builder
+        with builder.if_else(cgutils.is_not_null(builder, resumes)) as (resuming, beginning):
+            with resuming:
+                for index, cell in enumerate(cell for row in self.sums for cell in row):
+                    builder.store(emit_load(builder, result, self.kind, index), cell)
+            with beginning:
+                begin()
+        yield
+        with builder.if_else(cgutils.is_not_null(builder, ends)) as (ending, pausing):
+            with ending:
+                self.store(result)
+            with pausing:
+                self.store(result, converts=False)
 
 
 def emit_pair_products(builder: Any, left: Any, right: Any) -> Any:

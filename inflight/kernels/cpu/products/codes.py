@@ -77,11 +77,15 @@ class _CodedLoop:
     def emit_tile(self, height: int) -> None:
         builder, job, header = self.builder, self.job, (2 + self.has_zeros) * COLUMNS
         tile = Tile(builder, self._pointer(job.rows, BYTE if self.byte_rows else SHORT), job.stride, height)
-        for row in tile.sums if self.byte_rows else ():
-            for v, cell in enumerate(row):
-                builder.store(builder.neg(emit_load(builder, self._pointer(job.surplus), INTS, v)), cell)
+
+        def begin() -> None:
+            for row in tile.sums if self.byte_rows else ():
+                for v, cell in enumerate(row):
+                    builder.store(builder.neg(emit_load(builder, self._pointer(job.surplus), INTS, v)), cell)
+
         group_bytes = builder.add(builder.mul(job.group_steps, Index(self.step_bytes)), Index(header))
-        with cgutils.for_range(builder, job.groups) as group:
+        summing = tile.summing(self._pointer(job.sums), job.resumes, job.ends, begin)
+        with summing, cgutils.for_range(builder, job.groups) as group:
             start = self._fetched(self._pointer(job.stored), builder.mul(group.index, group_bytes), header)
             scales = [self._spread(start, SHORT, v, 2) for v in range(VECTORS)]
             zeros = [self._zeros(start, v) if self.has_zeros else None for v in range(VECTORS)]
@@ -95,7 +99,6 @@ class _CodedLoop:
                     for v, vector in enumerate(vectors):
                         builder.store(vector, builder.gep(copy, [Index(word * VECTORS + v)]))
                     tile.add_word(builder.add(builder.mul(step, Index(2)), Index(word)), vectors)
-        tile.store(self._pointer(job.sums))
 
     def _pointer(self, address: Any, element: Any = BYTE) -> Any:
         return self.builder.inttoptr(address, element.as_pointer())

@@ -21,7 +21,9 @@ from inflight.kernels.cpu.products.panel import (
     multiply_panel,
 )
 
-COPY_TILES = 3  # up to here, widening a panel in each tile costs less than writing a copy
+PIECE_STEPS = (28 << 10) // (4 * LANES * STEP_VECTORS)  # so that a piece of a panel stays in the L1 cache
+RUN_TILES = 128  # the most that meet a panel at a time
+RUN_SUMS = RUN_TILES * TILE_SIZE
 READING_ROWS = 6  # reading a matrix from memory takes about as long as multiplying so many rows by it
 MATRIX_JOB_BYTES = len(encode(MatrixJob()))
 
@@ -35,7 +37,16 @@ class RowGroup(NamedTuple):
     first_task: int
     end_task: int
     ahead: int  # the panel that the thread will need next
-    ahead_bytes: int
+
+
+class TileRun(NamedTuple):
+    """Neighbouring tiles of one panel."""
+
+    panel: int
+    first: int
+    end: int
+    tiles: int  # that the whole panel has
+    is_last: bool  # of the thread's share
 
 
 @helper
@@ -43,53 +54,74 @@ def multiply_rows(
     part: int, parts: int, rows: int, job: Projection, scratch: Scratch, operands: Pointer, stored_type: Pointer
 ) -> None:
     """A thread takes an even share of the tiles, panel by panel, so a panel comes from memory once."""
-    sums, copy = on_stack(TILE_SIZE, np.float32), pointer(scratch.private + part * scratch.private_bytes, np.int16)
-    stride, scales = job.matrix.depth, pointer(scratch.scales, np.float32)
-    steps, order = stride // (2 * per_word(operands)), job.grouping.order
+    copy = pointer(scratch.private + part * scratch.private_bytes, np.int16)
     cost, spent = _cost_of_groups(job.grouping), 0
     for number in range(job.grouping.matrices):
         if job.grouping.stack:
             group, spent = _share_of_group(part, parts, job.grouping, number, cost, spent)
         else:
             group = _share_of_all(part, parts, rows, job)
-        if group.first_task == group.end_task:
-            continue
-        matrix, first_task, end_task = group.matrix, group.first_task, group.end_task
-        tiles = ceil_div(group.rows, PANEL_ROWS)
-        for index in range(first_task // tiles, ceil_div(end_task, tiles)):
-            stored = matrix.panels + index * matrix.panel_bytes
-            factors = at(pointer(matrix.factors, np.float32), index * 3 * COLUMNS)
-            surplus, coded = pointer(at(factors, 2 * COLUMNS), np.int32), matrix.first_tile != 0
-            copy_stride = STEP_VECTORS * (tiles > (1 if coded else COPY_TILES))
-            panel = Panel(pointer(address(copy) if coded else stored, stored_type), steps, surplus, copy, copy_stride)
-            first, end = max(first_task - index * tiles, 0), min(end_task - index * tiles, tiles)
-            ahead, size = stored + matrix.panel_bytes, matrix.panel_bytes
-            if (index + 1) * tiles >= end_task:
-                ahead, size = group.ahead, group.ahead_bytes
-            size = min(size // max(end - first - 1, 1), steps * AHEAD_BYTES)
-            for tile in range(first, end):
-                first_row, end_row = share(group.rows, tile, tiles)
-                first_row, end_row = group.first_row + first_row, group.first_row + end_row
-                row_surplus = at(pointer(scratch.surplus, np.int32), first_row)
-                left = OperandRows(at(operands, first_row * stride), stride, end_row - first_row, row_surplus)
-                if coded and tile == first:
-                    _multiply_codes(sums, left, panel, stored, matrix)
-                else:
-                    multiply_panel(sums, left, panel, tile == first, ahead + (tile - first - 1) * size, size)
-                if job.addend:  # decided here, so that the usual loop is compiled without it
-                    _finish_tile(
-                        sums, first_row, end_row, index, factors, scales, matrix, job.addend, order, job.result
-                    )
-                else:
-                    _finish_tile(sums, first_row, end_row, index, factors, scales, matrix, 0, order, job.result)
+        tiles, task = ceil_div(group.rows, PANEL_ROWS), group.first_task
+        while task < group.end_task:
+            index, first = divmod(task, tiles)
+            count = min(group.end_task - task, tiles - first, RUN_TILES)
+            task += count
+            run = TileRun(index, first, first + count, tiles, task == group.end_task)
+            _multiply_run(run, group, job, scratch, operands, stored_type, copy)
 
 
 @inlined
-def _multiply_codes(sums: Pointer, rows: OperandRows, panel: Panel, stored: int, matrix: MatrixJob) -> None:
-    groups = matrix.depth // matrix.group_size
-    left, right = (address(sums), address(rows.start), rows.stride), (stored, groups, panel.steps // groups)
-    job = CodedTile(*left + right + (address(panel.surplus), address(panel.copy), panel.copy_stride))
-    call_with(matrix.first_tile, rows.count, job)
+def _multiply_run(
+    run: TileRun,
+    group: RowGroup,
+    job: Projection,
+    scratch: Scratch,
+    operands: Pointer,
+    stored_type: Pointer,
+    copy: Pointer,
+) -> None:
+    """All the tiles meet one piece of the panel before any meets the next."""
+    matrix, sums, step_depth = group.matrix, on_stack(RUN_SUMS, np.float32), 2 * per_word(operands)
+    stride, coded, scales = matrix.depth, matrix.first_tile != 0, pointer(scratch.scales, np.float32)
+    factors = at(pointer(matrix.factors, np.float32), run.panel * 3 * COLUMNS)
+    surplus, copy_stride = pointer(at(factors, 2 * COLUMNS), np.int32), STEP_VECTORS * (run.tiles > 1)
+    unit_steps = matrix.group_size // step_depth if coded else 1  # pieces are made of whole groups
+    units = stride // (step_depth * unit_steps)
+    unit_bytes, pieces = matrix.panel_bytes // units, ceil_div(units, max(PIECE_STEPS // unit_steps, 1))
+    pieces = pieces if run.tiles > 1 else 1
+    for piece in range(pieces):
+        first_unit, end_unit = share(units, piece, pieces)
+        stored = matrix.panels + run.panel * matrix.panel_bytes + first_unit * unit_bytes
+        steps, size, ends = (
+            (end_unit - first_unit) * unit_steps,
+            (end_unit - first_unit) * unit_bytes,
+            end_unit == units,
+        )
+        weights = pointer(address(copy) if coded else stored, stored_type)
+        panel = Panel(weights, steps, surplus, copy, copy_stride, piece > 0, ends)
+        ahead = group.ahead if ends and run.is_last else stored + size
+        size = min(size // max(run.end - run.first - 1, 1), steps * AHEAD_BYTES)
+        for tile in range(run.first, run.end):
+            first_row, end_row = share(group.rows, tile, run.tiles)
+            first_row, end_row = group.first_row + first_row, group.first_row + end_row
+            start = at(operands, first_row * stride + first_unit * unit_steps * step_depth)
+            left = OperandRows(start, stride, end_row - first_row, at(pointer(scratch.surplus, np.int32), first_row))
+            own, order = at(sums, (tile - run.first) * TILE_SIZE), job.grouping.order
+            if coded and tile == run.first:
+                _multiply_codes(own, left, panel, stored, unit_steps, matrix.first_tile)
+            else:
+                multiply_panel(own, left, panel, tile == run.first, ahead + (tile - run.first - 1) * size, size)
+            if ends and job.addend:  # decided here, so that the usual loop is compiled without it
+                _finish_tile(own, first_row, end_row, run.panel, factors, scales, matrix, job.addend, order, job.result)
+            elif ends:
+                _finish_tile(own, first_row, end_row, run.panel, factors, scales, matrix, 0, order, job.result)
+
+
+@inlined
+def _multiply_codes(sums: Pointer, rows: OperandRows, panel: Panel, stored: int, group_steps: int, tile: int) -> None:
+    left, right = (address(sums), address(rows.start), rows.stride), (stored, panel.steps // group_steps, group_steps)
+    rest = address(panel.surplus), address(panel.copy), panel.copy_stride, int(panel.resumes), int(panel.ends)
+    call_with(tile, rows.count, CodedTile(*left + right + rest))
 
 
 @inlined
@@ -97,7 +129,7 @@ def _share_of_all(part: int, parts: int, rows: int, job: Projection) -> RowGroup
     tiles, following = ceil_div(rows, PANEL_ROWS), job.following
     first_task, end_task = share(job.matrix.panel_count * tiles, part, parts)
     ahead = following.panels + share(following.panel_count, part, parts)[0] * following.panel_bytes
-    return RowGroup(job.matrix, 0, rows, first_task, end_task, ahead, following.panel_bytes)
+    return RowGroup(job.matrix, 0, rows, first_task, end_task, ahead)
 
 
 @inlined
@@ -119,7 +151,7 @@ def _share_of_group(part: int, parts: int, job: Grouping, number: int, cost: int
         decode(pointer(job.stack + number * MATRIX_JOB_BYTES, np.uint8), MatrixJob),
     )
     if not rows:
-        return RowGroup(matrix, 0, 0, 0, 0, 0, 0), spent
+        return RowGroup(matrix, 0, 0, 0, 0, 0), spent
     tasks, length = matrix.panel_count * ceil_div(rows, PANEL_ROWS), (rows + READING_ROWS) * parts
     first_task = tasks * min(max(cost * part - spent * parts, 0), length) // length
     end_task = tasks * min(max(cost * (part + 1) - spent * parts, 0), length) // length
@@ -127,7 +159,7 @@ def _share_of_group(part: int, parts: int, job: Grouping, number: int, cost: int
     while following + 1 < job.matrices and starts[following] == starts[following + 1]:
         following += 1
     ahead = decode(pointer(job.stack + following * MATRIX_JOB_BYTES, np.uint8), MatrixJob).panels
-    group = RowGroup(matrix, starts[number] + 0, rows, first_task, end_task, ahead, matrix.panel_bytes)
+    group = RowGroup(matrix, starts[number] + 0, rows, first_task, end_task, ahead)
     return group, spent + rows + READING_ROWS
 
 

@@ -1,7 +1,7 @@
 """The inner loop of a linear layer: a tile of rows times a panel of COLUMNS weights, two words a step.
 
 Rows of float32 or of bytes meet weights of their own size. Rows of int16 meet weights of 8, 10 or 16 bits, which a tile
-widens as it goes. If many tiles will use a panel, the first keeps a widened copy for the others.
+widens as it goes. The first tile of a panel keeps a widened copy for the others.
 
 A *crossed* sum is Winograd's inner product, which trades multiplications for additions. It comes out too large by a
 known *surplus* for each row and each column, which is then taken off.
@@ -9,6 +9,7 @@ known *surplus* for each row and each column, which is then taken off.
 Integer sums are exact, so every way gives the same bits.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ from inflight.kernels.cpu.primitives.tile import (
 
 PANEL_ROWS = ROWS - 1 if CROSSED else ROWS  # crossing holds two words' vectors at once
 STEP_VECTORS = 2 * VECTORS
+CROSSED_VECTORS = 3 * CROSSED  # of VECTORS. With all of them, the units that can multiply would be idle at times
 PREFETCH_BYTES = 4096  # enough to cover the latency of memory
 AHEAD_BYTES = STEP_VECTORS * LANES  # the most that a later tile prefetches in a step; the processor drops more
 # Four vectors of 10-bit weights. Each word holds a weight of the first or second vector above the top six bits of one
@@ -49,11 +51,15 @@ class OperandRows(NamedTuple):
 
 
 class Panel(NamedTuple):
+    """Or a piece of one, cut along the depth."""
+
     stored: Pointer  # uint8 stands for TEN_BITS
     steps: int
     surplus: Pointer  # what each column adds to a sum that is crossed, or whose rows are bytes
     copy: Pointer  # of the widened weights
     copy_stride: int  # in vectors a step; 0 if no tile will read the copy
+    resumes: bool  # an earlier piece has left its sums
+    ends: bool
 
 
 @intrinsic
@@ -69,21 +75,15 @@ def multiply_panel(typing: Any, sums: Any, rows: Any, panel: Any, first: Any, ah
     def emit(builder: Any, args: Any) -> None:
         loop = _Loop(builder, args, ten_bits=stored_type == types.uint8)
         widens = left_type == types.int16
-        from_stored, bytes_by_bytes = (
-            loop.widen_and_multiply if widens else loop.multiply_stored,
-            left_type == types.uint8,
-        )
+        offset_vectors = VECTORS * (left_type == types.uint8)
         with builder.if_else(args[3]) as (first, later):
             with first:
-                loop.emit(from_stored, bytes_by_bytes, loop.fetch_own)
+                loop.emit(loop.widen_and_multiply if widens else loop.multiply_stored, offset_vectors, loop.fetch_own)
             with later:
-                copied = cgutils.is_not_null(builder, loop.panel.copy_stride) if widens else cgutils.false_bit
-                with builder.if_else(copied) as (from_copy, afresh):
-                    with from_copy:
-                        if widens:
-                            loop.emit(loop.cross_copy if CROSSED else loop.multiply_copy, CROSSED, loop.fetch_ahead)
-                    with afresh:
-                        loop.emit(from_stored, bytes_by_bytes, loop.fetch_ahead)
+                if widens:
+                    loop.emit(loop.multiply_copy, CROSSED_VECTORS, loop.fetch_ahead)
+                else:
+                    loop.emit(loop.multiply_stored, offset_vectors, loop.fetch_ahead)
 
     return types.void(sums, rows, panel, types.boolean, types.intp, types.intp), emit
 
@@ -119,15 +119,16 @@ class _Loop:
         widens = self.bytewise and self.rows.start.type.pointee == PAIRS.element
         self.step_bytes = STEP_VECTORS * (TEN_BITS.itemsize // 4 if ten_bits else 2 * LANES if widens else 4 * LANES)
 
-    def emit(self, emit_step: Any, offset: bool, emit_fetch: Any) -> None:
+    def emit(self, emit_step: Any, offset_vectors: int, emit_fetch: Any) -> None:
+        """The sums of the first `offset_vectors` would have a surplus."""
+
         def emit_tile(height: int) -> None:
-            tile = Tile(self.builder, self.rows.start, self.rows.stride, height)
-            if offset:
-                self._start_below_zero(tile)
-            with cgutils.for_range(self.builder, self.panel.steps) as step:
+            tile, panel = Tile(self.builder, self.rows.start, self.rows.stride, height), self.panel
+            begin = partial(self._start_below_zero, tile, offset_vectors)
+            summing = tile.summing(self.sums, panel.resumes, panel.ends, begin)
+            with summing, cgutils.for_range(self.builder, panel.steps) as step:
                 emit_fetch(step.index)
                 emit_step(tile, step.index)
-            tile.store(self.sums)
 
         for_each_height(self.builder, self.rows.count, PANEL_ROWS, emit_tile)
 
@@ -141,12 +142,12 @@ class _Loop:
         for offset in range(0, AHEAD_BYTES, CACHE_LINE):
             emit_prefetch(builder, builder.gep(start, [Index(offset)]))
 
-    def _start_below_zero(self, tile: Tile) -> None:
+    def _start_below_zero(self, tile: Tile, vectors: int) -> None:
         builder = self.builder
-        columns = [emit_load(builder, self.panel.surplus, INTS, v) for v in range(VECTORS)]
+        columns = [emit_load(builder, self.panel.surplus, INTS, v) for v in range(vectors)]
         for row in tile.rows:
             start = builder.neg(emit_splat(builder, builder.load(builder.gep(self.rows.surplus, [Index(row)]))))
-            for cell, column in zip(tile.sums[row], columns, strict=True):
+            for cell, column in zip(tile.sums[row], columns, strict=False):
                 builder.store(builder.sub(start, column), cell)
 
     def _stored(self, step: Any) -> Any:
@@ -170,9 +171,6 @@ class _Loop:
     def multiply_stored(self, tile: Tile, step: Any) -> None:
         self._multiply(tile, step, self._stored(step))
 
-    def multiply_copy(self, tile: Tile, step: Any) -> None:
-        self._multiply(tile, step, self._copied(step, Index(STEP_VECTORS)))
-
     def widen_and_multiply(self, tile: Tile, step: Any) -> None:
         builder, stored, copy = self.builder, self._stored(step), self._copied(step, self.panel.copy_stride)
         for word, depth in enumerate(self._depths(step)):
@@ -195,11 +193,18 @@ class _Loop:
         tail = builder.lshr(tails, four) if index % 2 else builder.and_(tails, fifteen)
         return builder.or_(builder.ashr(builder.shl(words, ten), six), tail)
 
-    def cross_copy(self, tile: Tile, step: Any) -> None:
+    def multiply_copy(self, tile: Tile, step: Any) -> None:
         """Winograd's inner product: (a + y)(b + x) is ax + by, plus ab and xy, which are known beforehand."""
         builder, copy = self.builder, self._copied(step, Index(STEP_VECTORS))
+        if not CROSSED:
+            self._multiply(tile, step, copy)
+            return
         vectors = [emit_load(builder, copy, PAIRS, index) for index in range(STEP_VECTORS)]
         for row in tile.rows:
             a, b = (builder.bitcast(tile.word(row, depth), PAIRS) for depth in self._depths(step))
-            for cell, x, y in zip(tile.sums[row], vectors[:VECTORS], vectors[VECTORS:], strict=True):
-                tile.add_product(cell, builder.add(a, y), builder.add(b, x))
+            for v, (cell, x, y) in enumerate(zip(tile.sums[row], vectors[:VECTORS], vectors[VECTORS:], strict=True)):
+                if v < CROSSED_VECTORS:
+                    tile.add_product(cell, builder.add(a, y), builder.add(b, x))
+                else:
+                    tile.add_product(cell, a, x)
+                    tile.add_product(cell, b, y)
