@@ -10,7 +10,7 @@ import pytest
     ("flags", "advice"),
     [
         (["./no/such/model"], "check the spelling"),
-        (["{folder}"], "Choose a model of type"),
+        (["{folder}"], "Choose another model"),
         (["--port", "{taken}"], "choose another --port"),
         (["{tiny}", "--step-time", "1", "--max-seq-len", "500", "--kv-cache-tokens", "64"], "raise --kv-cache-tokens"),
         (["{tiny}", "--step-time", "1", "--chat-template", "missing.jinja"], "--chat-template must name"),

@@ -6,7 +6,6 @@ import transformers
 from safetensors.torch import load_file
 
 from inflight import LLM, SamplingParams
-from inflight.kernels.quantized import Quantized, dequantized
 from inflight.models.config import read_config
 from inflight.models.shapes import SHAPES
 from tests.models.checkpoints.test_checkpoints import assert_matches, assert_refused, change_config, change_tensors
@@ -39,7 +38,7 @@ def test_block_fp8_loads_without_its_drafting_layer(tmp_path, family, drafting):
         if "_proj" in name:
             scales = (0.5 + torch.rand(-(-len(weight) // 16), -(-weight.shape[1] // 16))) / 100
             changes |= {name: (100 * weight).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
-            widened[name] = dequantized(Quantized(changes[name], scales.repeat_interleave(16, 0)[: len(weight)], 16))
+            widened[name] = changes[name].float() * scales.kron(torch.ones(16, 16))[: len(weight), : weight.shape[1]]
     change_tensors(tmp_path, widened)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     change_tensors(tmp_path, changes)

@@ -65,7 +65,7 @@ def test_limits_and_metrics_cover_both_and_clients_that_hang_up_free_their_block
 def test_the_dashboard_adds_up_the_replicas(page, server):
     page.goto(server.url + "/dashboard")
     sign_in(page, "key")
-    with server.http.stream("POST", COMPLETIONS, json=ENDLESS):
+    with server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}):
         expect(page.locator("#tiles")).to_contain_text("1 of 4")
         expect(page.locator("#mix rect[fill*=generation]").first).to_be_attached()
     server.wait_until_idle()

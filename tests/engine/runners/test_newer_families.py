@@ -59,7 +59,7 @@ def assert_like_transformers(runner, oracle, requests):
 def test_logprobs_are_transformers_through_chunks_pauses_and_prefix_hits(saved):
     runner = ModelRunner(ModelSettings(model=saved[0], backend="cpu", dtype="float32"), CROWDED)
     stats = assert_like_transformers(runner, saved[1], REQUESTS)
-    assert stats.pauses and stats.cached_tokens and runner.model.kernels._replay
+    assert stats.pauses and stats.cached_tokens and runner.model.kernels._replays
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
