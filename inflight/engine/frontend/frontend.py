@@ -21,7 +21,7 @@ from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError, RequestError
 from inflight.models.checkpoints.adapters import Adapter
 from inflight.models.checkpoints.files import Checkpoint
-from inflight.models.checkpoints.generation import read_sampling_defaults
+from inflight.models.checkpoints.generation import read_eos_tokens, read_sampling_defaults, read_suppressed_tokens
 from inflight.models.config import load_config
 from inflight.params import SamplingParams
 from inflight.scheduler.request import Request
@@ -59,6 +59,7 @@ class Frontend:
         self._tokenizer: Tokenizer | None = None
         self.sampling_defaults: dict[str, Any] = {}  # from the model's generation_config.json
         self.eos_tokens: list[int] = []
+        self._suppressed: list[int] = []  # tokens that the checkpoint bans
         if self.config.checkpoint:
             self._read_checkpoint(self.config.checkpoint)
         self.adapter = ""  # which the requests that it makes ask for
@@ -83,26 +84,29 @@ class Frontend:
         own = _read_template(template, str(template)) if template.exists() else stored.get("chat_template")
         own = {each["name"]: each["template"] for each in own} if isinstance(own, list) else own
         self._chat_template = self._chat_template or own
-        if generation := checkpoint.read_json("generation_config.json"):
-            self.sampling_defaults = read_sampling_defaults(checkpoint)
-        named, eos = [self.eos_tokens, generation.get("eos_token_id")], stored.get("eos_token")
+        if checkpoint.read_json("generation_config.json"):
+            self._read_sampling(checkpoint)
+        named, eos = [*self.eos_tokens, *read_eos_tokens(checkpoint)], stored.get("eos_token")
         if eos and self._tokenizer:
             text = eos.get("content") if isinstance(eos, dict) else eos
             named.append(self._tokenizer.pretrained.backend_tokenizer.token_to_id(str(text)))
-        self._set_eos(named)
+        self.eos_tokens = self._in_vocabulary(named)
 
     def _read_checkpoint(self, checkpoint: Checkpoint) -> None:
-        generation = checkpoint.read_json("generation_config.json")
-        self.sampling_defaults = {} if self.config.head else read_sampling_defaults(checkpoint)
-        named = [generation.get("eos_token_id"), checkpoint.read_json("config.json").get("eos_token_id")]
+        if not self.config.head:
+            self._read_sampling(checkpoint)
+        named = read_eos_tokens(checkpoint)
         if any((checkpoint.folder / name).exists() for name in TOKENIZER_FILES):
             self._tokenizer = Tokenizer(checkpoint.folder)
             named.insert(0, self._tokenizer.pretrained.eos_token_id)
-        self._set_eos(named)
+        self.eos_tokens = self._in_vocabulary(named)
 
-    def _set_eos(self, named: list[Any]) -> None:
-        tokens = [token for each in named for token in (each if isinstance(each, list) else [each])]
-        self.eos_tokens = [token for token in dict.fromkeys(tokens) if token in range(self.config.vocab_size)]
+    def _read_sampling(self, checkpoint: Checkpoint) -> None:
+        self.sampling_defaults = read_sampling_defaults(checkpoint)
+        self._suppressed = self._in_vocabulary(read_suppressed_tokens(checkpoint))
+
+    def _in_vocabulary(self, tokens: list[int]) -> list[int]:
+        return [token for token in dict.fromkeys(tokens) if token in range(self.config.vocab_size)]
 
     @property
     def limits(self) -> Limits:
@@ -231,7 +235,7 @@ class Frontend:
 
     def _bad_endings(self, words: Sequence[str]) -> dict[tuple[int, ...], list[int]]:
         """As in vLLM, a word is its tokens, with and without a space before it, and the last of them is banned."""
-        endings: dict[tuple[int, ...], list[int]] = {}
+        endings: dict[tuple[int, ...], list[int]] = {(): [*self._suppressed]} if self._suppressed else {}
         for space, word in itertools.product(("", " "), words):
             tokens = self.checked_tokens(self.tokenizer.encode(space + word.lstrip(), False), "bad_words")
             if not 0 < len(tokens) <= MAX_BAD_WORD_TOKENS:

@@ -104,9 +104,9 @@ class StoredWeights:
         return tensor
 
     def differ(self, *names: str) -> bool:
-        """Whether the checkpoint holds both tensors, and they are not equal."""
+        """Whether the checkpoint holds both tensors, and they are not the same. A packed one never counts as that."""
         stored = [open_tensors(path).get_tensor(key) for path, key in filter(None, map(self.untaken.get, names))]
-        return len(stored) == 2 and not torch.equal(stored[0], stored[1].to(stored[0].dtype))
+        return all(map(self.has, names)) and (len(stored) < 2 or not stored[0].equal(stored[1].to(stored[0].dtype)))
 
     def _weight(self, name: str) -> tuple[Tensor | Quantized, tuple[int, ...]]:
         if self.scheme:
@@ -178,11 +178,12 @@ def _ends_in_zeros(path: Path) -> bool:
 
 def _is_torn(matrix: Tensor) -> bool:
     """Whether a run of zeros that holds a whole row begins or ends in the middle of another."""
+    matrix = matrix.view(getattr(torch, f"int{8 * matrix.itemsize}"))  # a value that underflowed keeps its sign bit
     for columns, onward in (slice(-TEAR_COLUMNS, None), 1), (slice(TEAR_COLUMNS), -1):
-        filled = matrix[:, columns].float() != 0
+        filled = matrix[:, columns] != 0
         # Rows that are empty at this edge, where their neighbour on the side away from the run is full.
         suspects = (~filled.any(1) & filled.all(1).roll(onward))[1:-1].nonzero()[:, 0] + 1
-        if any(matrix[row].float().any() and not matrix[row + onward].float().any() for row in suspects.tolist()):
+        if any(matrix[row].any() and not matrix[row + onward].any() for row in suspects.tolist()):
             return True
     return False
 

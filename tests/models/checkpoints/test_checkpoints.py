@@ -246,6 +246,16 @@ def test_zeros_that_follow_the_models_structure_are_no_damage(tmp_path):
     assert_matches(tmp_path, oracle)
 
 
+def test_dead_neurons_that_underflow_in_fp8_are_no_damage(folder):
+    weight = load_file(folder / "model.safetensors")[UP].clone()
+    weight[1::3] *= 0.0025 * 0.2 / weight.std()  # a few values of such a row are left
+    weight[2::3] *= 1e-6
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    oracle.get_parameter(UP).data = weight.to(torch.float8_e4m3fn).float()
+    change_tensors(folder, {UP: weight.to(torch.float8_e4m3fn), f"{UP}_scale": torch.ones(1)})
+    assert_matches(folder, oracle)
+
+
 def test_a_whole_file_goes_before_the_shards_of_an_earlier_save(tmp_path, tiny_model):
     save_tiny_model(tmp_path / "earlier", initializer_range=0.1).save_pretrained(tmp_path, max_shard_size="150KB")
     shutil.copy(f"{tiny_model}/model.safetensors", tmp_path)
@@ -258,7 +268,8 @@ def test_a_whole_file_goes_before_the_shards_of_an_earlier_save(tmp_path, tiny_m
         ("generation_config.json", {"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
         ("generation_config.json", {"top_p": 0.9, "num_beams": 1, "bad_words_ids": None}, {"top_p": 0.9}),
         ("config.json", {"do_sample": True, "top_k": 7, "no_repeat_ngram_size": 0}, {"top_k": 7}),
-        ("generation_config.json", {"suppress_tokens": [5]}, "suppress_tokens in the generation_config.json"),
+        ("generation_config.json", {"bad_words_ids": [[5]]}, "bad_words_ids in the generation_config.json"),
+        ("generation_config.json", {"suppress_tokens": 5}, "Mend the generation_config.json .* suppress_tokens must"),
         ("generation_config.json", {"stop_strings": ["END"]}, {"stop": ["END"]}),
         ("config.json", {"num_beams": 4}, "num_beams in the config.json"),
         ("generation_config.json", {"top_p": "0.9"}, "Mend the generation_config.json .* top_p must be"),
@@ -273,6 +284,19 @@ def test_a_checkpoints_way_of_sampling_is_followed_or_refused(folder, file, valu
     else:
         with pytest.raises(InflightError, match=defaults):
             Frontend(settings, status=None)
+
+
+def test_the_tokens_that_a_checkpoint_suppresses_are_never_chosen(folder):
+    """As Gemma 4 12B does with those that close an image or a sound."""
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [5, 7, 99999]}')
+    with LLM(folder, backend="reference") as llm:
+        (answer,) = llm.generate([[3, 4]], SamplingParams(max_tokens=3, logit_bias={5: 100, 7: 100, 9: 50}))
+    assert list(answer.token_ids) == [9, 9, 9]
+
+
+def test_a_multimodal_checkpoint_may_name_its_eos_in_its_text_half_alone(tmp_path):
+    transformers.AutoConfig.for_model("qwen3_5", text_config={"eos_token_id": 44}).save_pretrained(tmp_path)
+    assert Frontend(EngineSettings(model=str(tmp_path)), status=None).eos_tokens == [44]
 
 
 def test_a_checkpoints_stop_strings_give_way_to_the_requests():

@@ -149,6 +149,13 @@ def test_experts_stay_quantized_beside_layers_that_are_not(tmp_path):
         assert_logits(tmp_path, expected, backend)
 
 
+@pytest.mark.parametrize("name", ["gptq desc_act", "w4 with zeros"])
+def test_a_quantized_output_matrix_is_used_though_the_config_says_tied(tmp_path, name):
+    expected = save_quantized(tmp_path, *FORMATS[name], spared=["embed"], vocab_size=320)
+    change_config(tmp_path, tie_word_embeddings=True)
+    assert_logits(tmp_path, expected, "reference")
+
+
 def test_gpt_oss_keeps_its_stacked_mxfp4(tmp_path):
     oracle, changes = save_tiny_model(tmp_path, "gpt_oss", **SIZES, num_local_experts=4, num_experts_per_tok=2), {}
     for name, weight in oracle.state_dict().items():
