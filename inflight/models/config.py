@@ -179,6 +179,9 @@ def _read_fallback(stored: Values, checkpoint: Checkpoint | None, reason: str) -
     pretrained = read_pretrained(stored, checkpoint.folder if checkpoint else None, EMBEDDING_TYPES)
     _require_architecture(stored, DECODERS)
     text, scheme = pretrained.get_text_config(), read_scheme(values, checkpoint)
+    # Of what a native family refuses, transformers follows only the keys that its config class declares.
+    required = FAMILIES.get(text.model_type, family).required
+    _require_only({key: only for key, only in required.items() if not hasattr(type(text), key)}, values)
     if scheme and scheme.coding.code != "fp8":
         raise InflightError(
             f"{scheme.method} weights of {scheme.coding.code} need a native family. {reason} "
@@ -203,8 +206,8 @@ def read_config(stored: Values, checkpoint: Checkpoint | None = None, max_seq_le
     embeds = family.encoder or pools(checkpoint)
     _require_architecture(stored, ENCODERS if family.encoder else (*DECODERS, "Model") if embeds else DECODERS)
     values = {**DEFAULTS, **family.defaults, **stored, **stored.get("text_config", {}), MAX_SEQ_LEN: max_seq_len}
-    if stored["model_type"] in WRAPPERS:  # its own word counts too. An output matrix that is stored is used anyway.
-        values["tie_word_embeddings"] |= stored.get("tie_word_embeddings", True)
+    # A multimodal model's own word counts beside its text half's. An output matrix that is stored is used anyway.
+    tied = values["tie_word_embeddings"] or stored.get("tie_word_embeddings", stored["model_type"] in WRAPPERS)
     values |= {new: values[old] for old, new in family.spellings.items() if values.get(old) is not None}
     _refuse_unimplemented(family, values)
     values = {key: value for key, value in values.items() if key in family.defaults or key not in FAMILY_KEYS}
@@ -232,7 +235,7 @@ def read_config(stored: Values, checkpoint: Checkpoint | None = None, max_seq_le
         logit_scale=1 / values.get("logits_scaling", 1),
         layer_input_width=int(values.get("hidden_size_per_layer_input") or 0),
         mtp_layers=int(values.get("num_nextn_predict_layers") or 0),
-        tied=bool(values["tie_word_embeddings"]) or (embeds and not family.encoder),  # which needs no output matrix
+        tied=bool(tied) or (embeds and not family.encoder),  # which needs no output matrix
         logit_softcap=float(values.get("final_logit_softcapping") or 0),
         dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",
         scheme=read_scheme(values, checkpoint),
@@ -266,13 +269,18 @@ def _require_architecture(stored: Values, endings: tuple[str, ...]) -> None:
 
 
 def _refuse_unimplemented(family: Family, values: Values) -> None:
-    required = {**({} if family.encoder else REQUIRED), **family.required}
     checks = [
         *((key, values.get(key) or None, [None]) for key in REDIRECTIONS if key not in family.defaults),
         *(("layer_types", kind, family.layer_types) for kind in values.get("layer_types") or ()),
-        *((key, values[key], [only]) for key, only in required.items() if values.get(key) is not None),
     ]
     if values.get("hidden_size_per_layer_input") and "vocab_size_per_layer_input" in values:
         checks.append(("vocab_size_per_layer_input", values["vocab_size_per_layer_input"], [values["vocab_size"]]))
     for check in checks:
         require(*check)
+    _require_only({**({} if family.encoder else REQUIRED), **family.required}, values)
+
+
+def _require_only(required: Values, values: Values) -> None:
+    for key, only in required.items():
+        if values.get(key) is not None:
+            require(key, values[key], [only])

@@ -140,6 +140,7 @@ GEMMA4 = replace(
     norm_offset=0.0,
 )
 GEMMA4_UNIFIED = replace(GEMMA4, defaults={**GEMMA4.defaults, "sliding_window": 1024, "hidden_size_per_layer_input": 0})
+DEEPSEEK_ROUTER = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 DEEPSEEK = Family(
     mixer=read_latent_attention,
     feed_forward=ExpertsStyle(ranking_bias="mlp.gate.e_score_correction_bias", shared="mlp.shared_experts"),
@@ -155,7 +156,7 @@ DEEPSEEK = Family(
         "routed_scaling_factor": 2.5,
         "num_nextn_predict_layers": 1,
     },
-    required={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "attention_bias": False},
+    required={**DEEPSEEK_ROUTER, "attention_bias": False},
 )
 MINISTRAL_YARN = {
     **{"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, ORIGINAL: 16384},
@@ -300,7 +301,7 @@ FAMILIES = {
             "partial_rotary_factor": 0.5,
             "use_qk_norm": False,
         },
-        required={},
+        required=DEEPSEEK_ROUTER,
     ),
     "minimax_m2": Family(
         mixer=AttentionStyle(head_norms=HEAD_NORMS, norm_all_heads=True, partial_rotary=True),

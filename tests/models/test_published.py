@@ -5,14 +5,16 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from inflight import LLM, SamplingParams
-from inflight.models.config import read_config
+from inflight import LLM, InflightError, SamplingParams
+from inflight.models.config import load_config, read_config
+from inflight.models.settings import ModelSettings
 from inflight.models.shapes import SHAPES
 from tests.models.checkpoints.test_checkpoints import assert_matches, assert_refused, change_config, change_tensors
 from tests.models.test_families import FAMILIES, GEMMA4_SHARED, TOKENS, VARIANTS, with_config
 from tests.support import TINY, save_tiny_model
 
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
 
 
 def save(folder, name):
@@ -51,11 +53,12 @@ def test_block_fp8_loads_without_its_drafting_layer(tmp_path, family, drafting):
     [
         ("gemma4", {"model_type": "gemma4_text", **GEMMA4_SHARED}, {"audio_config": SMALL}),
         ("mistral3", {"model_type": "ministral3", **FAMILIES["ministral3"][1]}, {}),
+        ("qwen3_5", FAMILIES["qwen3_5"][1], {"tie_word_embeddings": True, "vision_config": QWEN_VISION}),
         ("mistral3", {"model_type": "mistral", "head_dim": 16}, {"tie_word_embeddings": False}),
     ],
 )
 def test_the_text_half_of_a_multimodal_checkpoint_loads(tmp_path, model_type, text, others):
-    config = transformers.AutoConfig.for_model(model_type, text_config=TINY | text, vision_config=SMALL, **others)
+    config = transformers.AutoConfig.for_model(model_type, text_config=TINY | text, **{"vision_config": SMALL} | others)
     oracle = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
     oracle.save_pretrained(tmp_path)
     assert_matches(tmp_path, oracle)
@@ -66,8 +69,7 @@ def test_qwen3_5_loads_without_its_eyes_and_its_drafting_head(tmp_path, name):
     """As published: a rotary embedding with sections for images, and stacked experts."""
     rope = {"rope_theta": 1e7, "partial_rotary_factor": 0.5, "mrope_interleaved": True, "mrope_section": [3, 3, 2]}
     text = TINY | FAMILIES[name][1] | {"rope_parameters": rope, "attn_output_gate": True, "mtp_num_hidden_layers": 1}
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
-    config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=vision)
+    config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=QWEN_VISION)
     oracle = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
     oracle.save_pretrained(tmp_path, save_original_format=False)
     assert "model.language_model.layers.0.linear_attn.A_log" in load_file(tmp_path / "model.safetensors")
@@ -104,6 +106,26 @@ def test_what_a_family_does_not_implement_is_refused_by_name(tmp_path, name, cha
     transformers.AutoConfig.for_model(model_type, **TINY | config).save_pretrained(tmp_path)
     change_config(tmp_path, **changes)
     assert_refused(tmp_path, words)
+
+
+@pytest.mark.parametrize("model_impl", ["auto", "transformers"])
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("glm4_moe", "topk_method", "greedy"),
+        ("minimax_m2", "use_routing_bias", False),
+    ],
+)
+def test_a_setting_that_transformers_would_ignore_is_not_left_to_it(tmp_path, name, key, value, model_impl):
+    transformers.AutoConfig.for_model(name, **TINY | FAMILIES[name][1] | {key: value}).save_pretrained(tmp_path)
+    with pytest.raises(InflightError, match=key):
+        load_config(ModelSettings(model=str(tmp_path), model_impl=model_impl))
+
+
+def test_a_setting_that_transformers_follows_is_left_to_it(tmp_path):
+    transformers.AutoConfig.for_model("gpt_oss", swiglu_limit=5.0).save_pretrained(tmp_path)
+    assert load_config(ModelSettings(model=str(tmp_path))).fallback.pretrained.swiglu_limit == 5
 
 
 def test_longrope_takes_its_long_factors_when_max_seq_len_passes_the_original_window(tmp_path):
