@@ -1,5 +1,6 @@
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -9,6 +10,23 @@ from tests.support import save_tiny_model
 # Triton reads this when it is first imported, which transformers may do before any test chooses a backend.
 os.environ["TRITON_INTERPRET"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these tests are of the CPU; `inflight check` tests a GPU
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """Triton's interpreter spends half of its time on two things that change no result."""
+    from triton.runtime import interpreter
+
+    # It works out whether each integer operation overflows, for an assertion that it then skips.
+    builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    # At each call within a kernel it patches the callee's `tl` module. For our functions the launch has done that.
+    def call_unpatched(self, *arguments, **named):
+        is_ours = self.fn.__module__.startswith("inflight.")
+        return self.rewrite()(*arguments, **named) if is_ours else call(self, *arguments, **named)
+
+    interpreter.InterpretedFunction.__call__ = call_unpatched
 
 
 @pytest.fixture(scope="session")
