@@ -5,6 +5,7 @@ Each error is the worst row's distance from the reference's, divided by what the
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from inflight.kernels.interface import (
     Router,
 )
 from inflight.kernels.low_rank import factors_of, laid_out
-from inflight.kernels.quantized import Quantized
+from inflight.kernels.quantized import Coding, Quantized
 from inflight.kernels.reference import ReferenceKernels, pool_memory
 from inflight.kernels.states import COPIES, COPY_TABLES, States, StateShape
 from inflight.kernels.synthetic import Span, SyntheticBatches, random_codes
@@ -92,9 +93,11 @@ class ReferenceChecks:
         sensitive: bool = False,
         norm: Norm | None = None,
         tokens: int = 19,
+        coding: Coding | None = None,
     ) -> float:
         """Of `linear`, with and without an addend. Or, given a norm, of `norm` and `norm_linear`."""
-        ours, theirs = self._matrices(outputs, inputs, biased, activation=activation, gated=gated, sensitive=sensitive)
+        kind = {"activation": activation, "gated": gated, "sensitive": sensitive}
+        ours, theirs = self._matrices(outputs, inputs, biased, coding, **kind)
         x, delta = self.random(tokens, inputs) + 0.5, self.random(tokens, inputs)
         tolerance = self._product_tolerance
         if norm is None:
@@ -114,9 +117,14 @@ class ReferenceChecks:
 
     def layer(self, outputs: int, inputs: int, **kind: Any) -> float:
         """`product` by each of the kernels that a layer can meet. Which those are depends on its shape."""
-        coded = self.options.stored or self.options.quantization == "int4"
-        counts = CODED_TOKEN_COUNTS if coded else TOKEN_COUNTS
-        return max(self.product(outputs, inputs, tokens=tokens, **kind) for tokens in counts)
+        return max(
+            self.product(outputs, inputs, tokens=tokens, coding=coding, **kind)
+            for coding in dict.fromkeys([self.options.stored, None])  # a quantized checkpoint leaves some as floats
+            for tokens in (CODED_TOKEN_COUNTS if self.keeps_codes(coding) else TOKEN_COUNTS)
+        )
+
+    def keeps_codes(self, coding: Coding | None) -> bool:
+        return bool(coding) or self.options.quantization == "int4"
 
     def logits(self, count: int, width: int, biased: bool = False) -> float:
         """Of a product that gives logits, unquantized. Its kernel depends only on whether 16 divides their count."""
@@ -127,23 +135,24 @@ class ReferenceChecks:
         kind: dict[str, Any] = {"biased": biased, "activation": activation, "gated": gated}
         outputs = inner * (1 + gated)
         errors = {"activation": self.layer(outputs, width, **kind), "linear": self.layer(width, inner, biased=biased)}
-        ours, theirs = zip(self._matrices(outputs, FEW, **kind), self._matrices(FEW, inner), strict=True)
+        matrices = partial(self._matrices, coding=self.options.stored)
+        ours, theirs = zip(matrices(outputs, FEW, **kind), matrices(FEW, inner), strict=True)
         x, norm = self.random(TOKEN_COUNTS[-1], FEW), self.make_norm(FEW, False)
         results = self.kernels.mlp(self._given(x), None, norm, *ours), self.reference.mlp(x, None, norm, *theirs)
         return errors | {"mlp": self._error(*results, self._product_tolerance)}
 
-    def _matrices(self, outputs: int, inputs: int, biased: bool = False, **kind: Any) -> tuple[Any, Any]:
+    def _matrices(
+        self, outputs: int, inputs: int, biased: bool = False, coding: Coding | None = None, **kind: Any
+    ) -> tuple[Any, Any]:
         """A random layer, packed by the backend and by the reference."""
         weight = torch.empty((outputs, inputs), dtype=self.options.dtype, device=self.options.device)
         weight.normal_(std=inputs**-0.5, generator=self._generator)
-        linear = Linear(
-            weight if kind.get("sensitive") else self._stored(weight), self.random(outputs) if biased else None, **kind
-        )
+        linear = Linear(self._stored(weight, coding), self.random(outputs) if biased else None, **kind)
         return self.kernels.pack(linear), self.reference.pack(linear)
 
-    def _stored(self, weight: Tensor) -> Tensor | Quantized:
-        """If the checkpoint is quantized, a matrix of as large weights that is quantized as it is."""
-        return random_codes(self.options.stored, weight, self._generator) if self.options.stored else weight
+    def _stored(self, weight: Tensor, coding: Coding | None) -> Tensor | Quantized:
+        """With a coding, a quantized matrix of as large weights."""
+        return random_codes(coding, weight, self._generator) if coding else weight
 
     def experts(
         self,
@@ -154,6 +163,7 @@ class ReferenceChecks:
         tokens: int = 19,
         side: int = 64,
         inner: int = 64,
+        coding: Coding | None = None,
     ) -> float:
         """Of `route`, `grouped_linear`, `combine` and `multiply_add`. One token's logits are NaN, and harm no other."""
         count, dtype = len(router.bias), self.options.dtype
@@ -161,7 +171,9 @@ class ReferenceChecks:
 
         def layers(outputs: int, inputs: int, *options: Any) -> list[Linear]:
             weights = ((self.random(outputs, inputs) * 2 * inputs**-0.5).to(dtype) for _ in range(DISTINCT_EXPERTS))
-            return [Linear(self._stored(it), self.random(outputs) if biased else None, *options) for it in weights]
+            return [
+                Linear(self._stored(it, coding), self.random(outputs) if biased else None, *options) for it in weights
+            ]
 
         ups, downs = layers(2 * inner, side, activation, True), layers(side, inner)
         # Logits that are far apart, so that no rounding changes a choice.
@@ -197,11 +209,15 @@ class ReferenceChecks:
         return self._error(ours[1:] + 0.01, theirs[1:] + 0.01)  # the base's rows have no length
 
     def by_head(self, heads: int, outputs: int, inputs: int, tokens: int = 19) -> float:
-        """Of `grouped_linear` without routes."""
+        """Of `grouped_linear` without routes. A GPU has another tile for up to 16 tokens."""
         kernels, weights, x = self.kernels, self.random(heads, outputs, inputs), self.random(tokens, heads * inputs)
         stack = kernels.stack([kernels.pack(Linear(weight, sensitive=True)) for weight in weights])
         expected = torch.einsum("thi,hoi->tho", x.view(tokens, heads, inputs), weights).flatten(1)
-        return self._error(kernels.grouped_linear(self._given(x), stack), expected, self._product_tolerance)
+        tolerance = self._product_tolerance
+        return max(
+            self._error(kernels.grouped_linear(self._given(x[:count]), stack), expected[:count], tolerance)
+            for count in (3, tokens)
+        )
 
     def attention(
         self,

@@ -141,7 +141,7 @@ class ExpertsConfig:
                 normalized=self.normalized,
                 scales=scales * self.scale,
             ),
-            up=Dense(loader.kernels.stack([mlp.up.matrix for mlp in mlps]), partial=False),
+            up=Dense(loader.kernels.stack([mlp.up.matrix for mlp in mlps]), False, quantized=mlps[0].up.quantized),
             down=Dense(loader.kernels.stack([mlp.down.matrix for mlp in mlps]), mlps[0].down.partial),
             shared=self.shared.load(loader, prefix) if self.shared else None,
             shared_gate=gate,
@@ -201,10 +201,14 @@ class Experts(FeedForward):
 
     def check(self, checks: ReferenceChecks, block_size: int) -> dict[str, float]:
         config, expert = self.config, self.config.expert
-        compare = partial(checks.experts, self.router, biased=expert.biased, activation=expert.activation)
-        many = 16 * config.count // config.choices + 1  # a GPU has another tile from 16 tokens an expert on
+        coding = checks.options.stored if self.up.quantized else None
+        compare = partial(
+            checks.experts, self.router, biased=expert.biased, activation=expert.activation, coding=coding
+        )
+        # A GPU has another tile from 16 tokens an expert on, and for codes a third from 64.
+        counts = 3, *(each * config.count // config.choices + 1 for each in (16, 64)[: 1 + checks.keeps_codes(coding)])
         errors = {
-            "experts": max(compare(tokens=tokens, side=expert.width, inner=expert.inner.size) for tokens in (3, many)),
+            "experts": max(compare(tokens=tokens, side=expert.width, inner=expert.inner.size) for tokens in counts),
             "router": checks.logits(config.count, expert.width, config.style.biased),
         }
         if self.shared_gate:

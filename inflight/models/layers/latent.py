@@ -162,8 +162,16 @@ class LatentAttention(Mixer):
         return run.linear(run.kernels.grouped_linear(mixed, self.to_values), self.out)
 
     def check(self, checks: ReferenceChecks, block_size: int) -> dict[str, float]:
-        config = self.config
+        config, heads = self.config, self.config.heads.size
+        query, key = config.plain_dim + config.rotary_dim, config.rotary_dim + config.latent
+        layers = [((config.query_rank or heads * query) + key, config.width), (config.width, heads * config.value_dim)]
+        layers += [(heads * query, config.query_rank)] if config.query_rank else []
+        norms = [checks.make_norm(size, False) for size in (config.latent, config.query_rank) if size]
         return {
             "latent attention": checks.attention(replace(config.keeps[0].shape, block_size=block_size), self.attention),
-            "linear by head": checks.by_head(config.heads.size, config.value_dim, config.latent),
+            "linear by head": max(
+                checks.by_head(heads, *sides) for sides in ((key, query), (config.value_dim, config.latent))
+            ),
+            "linear": max(checks.layer(*sides) for sides in layers),
+            "norm": max(checks.product(inputs=len(norm.weight), norm=norm) for norm in norms),
         }

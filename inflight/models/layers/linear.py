@@ -64,6 +64,7 @@ class Dense(NamedTuple):
     matrix: Any  # in its backend's own layout
     partial: bool  # it has only this rank's inputs, so the ranks' products must be summed
     low_rank: LowRank | None = None  # if any adapter changes it
+    quantized: bool = False  # in the checkpoint
 
 
 class Stream(NamedTuple):

@@ -84,9 +84,10 @@ class Loader:
         bias = torch.cat(biases) if biases else None
         if bias is not None and inputs.start:
             bias.zero_()  # the sum over the ranks must hold it once
-        matrix = self.kernels.pack(Linear(self._joined(weights), bias, activation, gated, sensitive=sensitive))
+        joined = self._joined(weights)
+        matrix = self.kernels.pack(Linear(joined, bias, activation, gated, sensitive=sensitive))
         low_rank = self.adapters.low_rank(origins, inputs) if self.adapters and len(origins) == len(weights) else None
-        return Dense(matrix, inputs.size < inputs.whole, low_rank)
+        return Dense(matrix, inputs.size < inputs.whole, low_rank, isinstance(joined, Quantized))
 
     def norm(self, module: str, width: int) -> Norm:
         weight = self.vector(f"{module}.weight", width) + self.norm_offset

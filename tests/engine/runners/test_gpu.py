@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from inflight.check.compiling import BASE, META, VARIANTS, meta_model, synthetic_step
+from inflight.check.compiling import BASE, DEEPSEEK, META, VARIANTS, meta_model, synthetic_step
 from inflight.check.correctness import checked_step
 from inflight.check.host import generating_loop
 from inflight.check.subject import FP8
@@ -29,9 +29,10 @@ from inflight.kernels.gpu import plan
 from inflight.kernels.gpu.backend import TritonKernels
 from inflight.kernels.gpu.device import Interpreter, TileShape
 from inflight.kernels.interface import KernelOptions
-from inflight.kernels.reference import ReferenceKernels, split_heads
+from inflight.kernels.quantized import Coding
+from inflight.kernels.reference import ReferenceKernels
 from inflight.kernels.reference_checks import MIXED
-from inflight.kernels.synthetic import Span
+from inflight.kernels.synthetic import Span, random_codes
 from inflight.models.checkpoints.files import open_checkpoint
 from inflight.models.checkpoints.weights import RandomWeights
 from inflight.models.config import read_config
@@ -233,25 +234,43 @@ class Listening(Interpreter):
         self.launches.append((kernel, arguments, constants))
 
 
-@pytest.mark.parametrize("variant", [name for name in VARIANTS if "few pairs" not in name])
+class CodedWeights(RandomWeights):
+    """As published: MXFP4 is for the experts alone, and FP8 for every projection."""
+
+    def __init__(self, coding):
+        super().__init__(torch.device("cpu"))
+        self.coding = coding
+
+    def take(self, name, *shape):
+        weight = super().take(name, *shape)
+        coded = self.coding and "_proj" in name and len(shape) == 2 and (self.coding.code == "fp8" or "experts" in name)
+        return random_codes(self.coding, weight) if coded else weight
+
+
+STARTS = VARIANTS | {"latent, block fp8": (DEEPSEEK | {"q_lora_rank": 128}, {"stored": Coding("fp8", 128)})}
+
+
+@pytest.mark.parametrize("variant", STARTS)
 def test_the_start_compares_every_kernel_that_serving_launches_with_the_reference(variant, monkeypatch):
     """Nothing is computed here: the kernels are only told apart, as Triton would."""
-    changes, options = VARIANTS[variant]
+    changes, options = STARTS[variant]
     small = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 101, "num_hidden_layers": 2}
     small |= {"num_attention_heads": 4, "num_key_value_heads": 2, "moe_intermediate_size": 64}
     config, gpu, cpu = read_config(BASE | changes | small), Listening(90, 8), torch.device("cpu")
     kernels = TritonKernels(replace(KernelOptions(device=cpu, dtype=torch.float16), **options), gpu)
-    model = build_decoder(replace(config, max_positions=1024), kernels, RandomWeights(cpu))
+    model = build_decoder(replace(config, max_positions=1024), kernels, CodedWeights(kernels.options.stored))
     monkeypatch.setattr(
-        ReferenceKernels, "attend", lambda self, qkv, _, plan: split_heads(qkv, plan.cache.shape)[0].flatten(1)
+        ReferenceKernels,
+        "attend",
+        lambda self, qkv, _, plan: qkv[:, : plan.cache.shape.heads * plan.cache.shape.value_dim],
     )
     model.kernel_errors(16)
     compared = specialisations(gpu)
     gpu.launches.clear()
     for spans in [Span(5, 1)], [Span(5, 1), Span(0, 20)], MIXED:
         synthetic_step(model, spans)
-    assert specialisations(gpu) <= compared
-    assert "few_tokens_kernel" in dict(compared) or options.get("batch_invariant")
+    assert not specialisations(gpu) - compared
+    assert {"few_tokens_kernel", "coded_kernel"} & dict(specialisations(gpu)).keys() or options.get("batch_invariant")
 
 
 def cost_of_steps(loop, steps=16):
