@@ -215,9 +215,9 @@ class BlockPool:
                 if index < sequence.filled and sequence.shares and (block == NO_BLOCK or not self._keys[block]):
                     # It lies behind a window, or duplicates a cached block, which is the parent of those just released.
                     key = self._key(sequence, index)
-                    twin = self._cached[group].get(key) if block == NO_BLOCK else self._cache(sequence, group, index)
-                    if twin is not None and twin in self._idle:
-                        self._idle.move_to_end(twin)
+                    cached = self._cached[group].get(key) if block == NO_BLOCK else self._cache(sequence, group, index)
+                    if cached is not None and cached in self._idle:
+                        self._idle.move_to_end(cached)
                 if block != NO_BLOCK:
                     self._let_go(group, block)
         sequence.tables, sequence.room = [], 0

@@ -147,9 +147,10 @@ def test_a_duration_that_outlasts_the_requests_says_so(inflight):
     assert "All 8 requests were sent before --duration had passed." in said
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_gate_fails_a_short_run_whose_requests_failed(inflight):
-    inflight("simulate load.jsonl --out a")
-    inflight("simulate load.jsonl --max-seq-len 2 --out b")
+    inflight("simulate load.jsonl --requests 2 --out a")
+    inflight("simulate load.jsonl --requests 2 --max-seq-len 2 --out b")
     assert (
         "b is worse in answered" in figures(inflight, "compare a b --fail-if-worse", 1)["comparisons"][0]["verdict"][0]
     )

@@ -140,6 +140,7 @@ def test_an_installed_package_registers_a_policy(tmp_path, monkeypatch):
         (EXAMPLE + "s", "no attribute"),
         (EXAMPLE.replace("ShortAnswersFirst", "Sequence"), "subclass of inflight.Policy"),
         ("os:system", "not a Python file"),
+        ("fcfs,fair", "Only `inflight simulate` takes a list"),
     ],
 )
 def test_a_policy_that_cannot_be_loaded_says_why(name, message):

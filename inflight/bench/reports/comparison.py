@@ -35,6 +35,10 @@ def _rate(column: str) -> Callable[[Columns], float]:
     return lambda requests: requests[column].sum() / requests["interval"].sum()
 
 
+def _answered(requests: Columns) -> float:
+    return float(np.isfinite(requests["latency_ms"]).sum() / np.float64(len(requests["latency_ms"])))
+
+
 def _percentile(column: str, rank: str) -> Metric:
     def of_requests(requests: Columns) -> float:
         values = requests[column][~np.isnan(requests[column])]
@@ -45,7 +49,7 @@ def _percentile(column: str, rank: str) -> Metric:
 
 METRICS = {
     "capacity/s": Metric((CAPACITY,), True, None),
-    "answered": Metric(("answered",), True, lambda requests: np.isfinite(requests["latency_ms"]).mean(), fewest=1),
+    "answered": Metric(("answered",), True, _answered, fewest=1),
     "goodput/s": Metric(("goodput_per_s",), True, _rate("within_targets")),
     "within targets": Metric(("within_targets",), True, lambda requests: requests["within_targets"].mean()),
     "fairness": Metric(("fairness",), True, None),

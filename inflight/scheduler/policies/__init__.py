@@ -89,6 +89,8 @@ def _find(name: str) -> object:
         return built_in
     for entry in entry_points(group=ENTRY_POINTS, name=name):
         return entry.load()
+    if "," in name:
+        raise InflightError(f"An engine runs one policy, not {name!r}. Only `inflight simulate` takes a list.")
     names = policy_names()
     hint = suggestion(name, names) or f" Choose from {', '.join(names)}, or give FILE.py:CLASS."
     raise InflightError(f"There is no policy {name!r}.{hint}")
