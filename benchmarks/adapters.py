@@ -1,21 +1,21 @@
-"""What adapters cost: output tokens a second over HTTP, on the base and spread over eight adapters of rank 16.
+"""What adapters cost: output tokens a second of the base, and of requests spread over eight adapters of rank 16.
 
 python benchmarks/adapters.py [ROUNDS]
 
 The adapters are random, and change every linear layer. A round is 64 requests, 32 at once, with prompts of 32 to 256
-tokens and answers of 32 to 224. The base has a server of its own, with no adapters. It needs peft.
+tokens and answers of 32 to 224. Three engines take turns every few steps, so a machine that drifts slows all alike: one
+with no adapters, one that uses its adapters, and one that has them and serves only the base. It needs peft.
 """
 
-import asyncio
 import random
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from itertools import zip_longest
 
-import aiohttp
+from inflight import LLM, SamplingParams
+from inflight.engine.frontend.frontend import RequestOptions
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = [f"adapter-{number}" for number in range(8)]
@@ -33,38 +33,34 @@ def save_adapters(folder: str) -> None:
         model = adapted.unload()
 
 
-@contextmanager
-def serving(*flags: str) -> Iterator[str]:
-    command = [sys.executable, "-m", "inflight", "serve", MODEL, "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            yield next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
-        finally:
-            server.terminate()
-
-
-async def throughput(url: str, models: list[str], seed: int) -> float:
-    rng, turns = random.Random(seed), asyncio.Semaphore(32)
-    loads = [(rng.choices(range(1000, 30000), k=rng.randint(32, 256)), rng.randint(32, 224)) for _ in range(64)]
-
-    async def ask(number: int, prompt: list[int], tokens: int) -> None:
-        body = {"model": models[number % len(models)], "prompt": prompt, "max_tokens": tokens}
-        async with turns, http.post(f"{url}/completions", json=body | {"ignore_eos": True, "stream": True}) as reply:
-            await reply.read()
-
-    async with aiohttp.ClientSession(raise_for_status=True) as http:
+def turns(llm: LLM, names: list[str], load: list[tuple[list[int], int]]) -> Iterator[float]:
+    """The seconds that each few steps take."""
+    waiting, running = list(enumerate(load)), 0
+    while waiting or running:
         start = time.perf_counter()
-        await asyncio.gather(*(ask(number, *load) for number, load in enumerate(loads)))
-        return sum(tokens for _, tokens in loads) / (time.perf_counter() - start)
+        for _ in range(4):
+            while waiting and running < 32:
+                number, (prompt, tokens) = waiting.pop(0)
+                front, running = llm.front.for_adapter(names[number % len(names)]), running + 1
+                (choice,) = front.choices(
+                    [prompt], SamplingParams(max_tokens=tokens, ignore_eos=True), RequestOptions()
+                )
+                llm.loop.add(choice.request)
+            running -= sum(bool(update.finish_reason) for update in llm.loop.step())
+        yield time.perf_counter() - start
 
 
 def main(rounds: int = 3) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_adapters(folder)
-        with serving() as plain, serving(*(f"--lora={name}={folder}/{name}" for name in NAMES)) as adapted:
-            for seed in range(rounds):
-                base, spread = (asyncio.run(throughput(*each, seed)) for each in ((plain, [MODEL]), (adapted, NAMES)))
-                print(f"base {base:.0f}, eight adapters {spread:.0f}: {spread / base:.0%}", flush=True)
+        lora = {name: f"{folder}/{name}" for name in NAMES}
+        engines = (LLM(MODEL), [""]), (LLM(MODEL, lora=lora), NAMES), (LLM(MODEL, lora=lora), [""])
+    for rng in map(random.Random, range(rounds)):
+        load = [(rng.choices(range(1000, 30000), k=rng.randint(32, 256)), rng.randint(32, 224)) for _ in range(64)]
+        seconds = zip_longest(*(turns(*each, load) for each in engines), fillvalue=0)
+        base, spread, beside = map(sum, zip(*seconds, strict=True))
+        speed = sum(tokens for _, tokens in load) / base
+        print(f"base {speed:.0f}, adapters {base / spread:.1%}, their base {base / beside:.1%}", flush=True)
 
 
 if __name__ == "__main__":
