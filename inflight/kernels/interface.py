@@ -127,6 +127,7 @@ class Attention:
     window: int = 0  # a token sees this many positions, its own included; 0 for all
     softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 for none
     causal: bool = True
+    cache_factors: tuple[float, float] = 1.0, 1.0  # keys and values are stored times these. Only for an FP8 cache
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

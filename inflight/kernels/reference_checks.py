@@ -244,6 +244,7 @@ class ReferenceChecks:
             changes["query_scales"] = 1 + self.random(positions) / 4
         if attention.sinks is not None:
             changes["sinks"] = 3 + self.random(shape.heads)
+        changes["cache_factors"] = 1.0, 1.0  # which suit the trained model's keys and values
         # With queries and keys near 1, a scale that suits trained ones could make the softmax a maximum.
         attention = replace(attention, layer=layers - 1, scale=min(attention.scale, 2 * dim**-0.5), **changes)
         memory = pool_memory(self.options.device, batches.blocks, self._pooled) if self._pooled else None

@@ -14,7 +14,7 @@ from inflight.kernels.interface import Attention, CacheShape
 @dataclass(frozen=True)
 class GpuCache:
     shape: CacheShape
-    keys: list[Tensor]  # for each layer [blocks, kv_heads, block_size, head_dim]; FP8 ones have a scale of 1
+    keys: list[Tensor]  # for each layer [blocks, kv_heads, block_size, head_dim]
     values: list[Tensor]  # like keys; for a latent, the keys themselves
 
 
@@ -32,6 +32,8 @@ def write_kv_kernel(
     value_weight: tl.tensor,  # likewise
     tokens: tl.tensor,
     eps: tl.tensor,
+    key_factor: tl.tensor,
+    value_factor: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     ALL_HEADS: tl.constexpr,
@@ -78,7 +80,8 @@ def write_kv_kernel(
     tl.store(source + low, first, inside & is_query)
     tl.store(source + high, second, inside & is_query)
     if keys.dtype.element_ty == tl.float8e4nv:
-        first, second = saturate(first), saturate(second)
+        stretch = tl.where(is_value, value_factor, key_factor)
+        first, second = saturate(first * stretch), saturate(second * stretch)
     place = (slot // BLOCK).to(tl.int64) * STRIDE + ((head - HEADS) % KV_HEADS * BLOCK + slot % BLOCK) * DIM
     tl.store(keys + place + low, first, inside & ~is_query & ~is_value)
     tl.store(keys + place + high, second, inside & ~is_query & ~is_value)
@@ -103,6 +106,7 @@ def write_kv(gpu: Gpu, qkv: Tensor, attention: Attention, positions: Tensor, slo
         *(norm and norm.weight for norm in norms),
         len(qkv),
         norms[0].eps if norms[0] else 0.0,
+        *attention.cache_factors,
         HEADS=shape.heads,
         KV_HEADS=shape.kv_heads,
         ALL_HEADS=qkv.shape[1] // shape.head_dim,

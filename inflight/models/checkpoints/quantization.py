@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from inflight.errors import InflightError
-from inflight.kernels.quantized import Code, Coding
+from inflight.kernels.quantized import BITS, Code, Coding
 from inflight.models.checkpoints.files import MODELOPT_CONFIG, Checkpoint
 from inflight.models.checkpoints.values import Values, require
 
@@ -91,7 +91,8 @@ def _compressed_tensors(config: Values) -> Scheme:
             codes.append(CODES[kind])
             size = weights.get("group_size") or 0
             blocks += [weights.get("block_structure"), size > 0 and (1, size)]
-    return _scheme("compressed-tensors", Coding(codes[0] if codes else "fp8", 0), *blocks)
+    # Where codes are mixed, the bulk of the weights has the narrowest, and a few sensitive layers the others.
+    return _scheme("compressed-tensors", Coding(min(codes, key=BITS.__getitem__, default="fp8"), 0), *blocks)
 
 
 def _fp8(config: Values) -> Scheme:

@@ -31,8 +31,8 @@ RENAMED = {
 # Buffers that old checkpoints saved, scales for activations (we find our own), what sees images or hears sound,
 # and Qwen's head for drafts.
 UNUSED = re.compile(
-    r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|position_ids$|\.(input|activation|k|v|kv)_scale$"
-    r"|\.(input_global_scale|(input|k|v)_zero_point)$"
+    r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|position_ids$|\.[kv]_proj\.[kv]_bias$"
+    r"|\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)$"
     r"|^(vision_tower|vision_embedder|multi_modal_projector|audio_tower|embed_vision|embed_audio|visual|mtp)\."
 )
 TEAR_COLUMNS = 16  # even in a sparse matrix, so many zeros lie under so many other values once in 4 billion rows
@@ -102,6 +102,10 @@ class StoredWeights:
         if (tensor := self._read(name)).shape != (count,) or tensor.is_floating_point():
             raise InflightError(f"The tensor {name} is not {count} integers: use the config.json saved with it.")
         return tensor
+
+    def take_largest(self, name: str) -> float:
+        """Of a tensor of any shape."""
+        return float(self._read(name).float().max())
 
     def differ(self, *names: str) -> bool:
         """Whether the checkpoint holds both tensors, and they are not the same. A packed one never counts as that."""

@@ -58,6 +58,11 @@ class AdapterLoader:
         self._size += layer.size
         return layer
 
+    def discard(self, module: str) -> None:
+        """Of a layer that checkpoints hold and the model never uses."""
+        for file in self._files:
+            file.untaken.discard(module)
+
     def finish(self) -> Tensor:
         """[adapters, size], on the host."""
         for file in self._files:
@@ -104,7 +109,7 @@ class AdapterFile:
             raise InflightError(f"{adapter} has no tensors for its target_modules: use the {CONFIG} saved with it.")
         ours, (theirs, _) = next(iter(self._keys.items()))
         self._prefix = theirs.removesuffix(ours)
-        self._untaken = set(self._keys)
+        self.untaken = set(self._keys)
 
     def _text_keys(self) -> Iterator[str]:
         keys: list[str] = self._file.keys()
@@ -116,7 +121,7 @@ class AdapterFile:
             return None
         if len(keys) < 2:
             raise self._misfit(f"it lacks a tensor for {module}")
-        self._untaken.discard(name)
+        self.untaken.discard(name)
         a, b = (self._file.get_tensor(keys[side]) for side in "AB")
         if a.shape[1:] != (inputs,) or b.shape[:-1] != (outputs,):
             shapes = f"{list(a.shape)} and {list(b.shape)}"
@@ -128,9 +133,9 @@ class AdapterFile:
         return Factors(a, b, adapter.scale(module))
 
     def finish(self) -> None:
-        if self._untaken:
+        if self.untaken:
             raise InflightError(
-                f"{self.adapter} changes {min(self._untaken)}, which this model lacks or cannot adapt: "
+                f"{self.adapter} changes {min(self.untaken)}, which this model lacks or cannot adapt: "
                 f"serve it on {self.adapter.base or 'its own base'}, or {MERGE}"
             )
 

@@ -135,9 +135,12 @@ class AttentionConfig:
             [prefix + name for name in style.head_norms * self.normed],
             None,
         )
+        factors = loader.cache_factors(prefix, self.cache_layer, self.borrows)
         if self.borrows:
             for unused in *style.qkv[1:], *style.head_norms[1:]:
                 loader.weights.discard(f"{prefix}{unused}.")
+                if loader.adapters:
+                    loader.adapters.discard(prefix + unused)
             del qkv[1:], outputs[1:], norm_names[1:]
         elif len(set(qkv)) == 2:  # one matrix gives keys and values
             qkv[1:] = [loader.module(prefix + style.qkv[1], keys.whole, self.width, biased)] * 2
@@ -160,7 +163,8 @@ class AttentionConfig:
             attention=Attention(
                 layer=index,
                 causal=style.causal,
-                scale=self.scale,
+                scale=self.scale / factors[0],
+                cache_factors=factors,
                 rotary=loader.rotary_table(rotary) if rotary else None,
                 query_norm=head_norms[0],
                 key_norm=head_norms[-1],
@@ -215,7 +219,10 @@ class SelfAttention(Mixer):
     def attend(self, run: ForwardPass, qkv: Tensor) -> Tensor:
         plan = run.plans[self.group]
         run.kernels.write_kv(qkv, self.attention, plan)
-        return run.kernels.attend(qkv, self.attention, plan)
+        mixed = run.kernels.attend(qkv, self.attention, plan)
+        if (factor := self.attention.cache_factors[1]) != 1:
+            run.kernels.multiply_add(mixed, 1 / factor)
+        return mixed
 
     def output(self, run: ForwardPass, mixed: Tensor) -> Tensor:
         return run.linear(mixed, self.out)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,11 +12,16 @@ from inflight.errors import InflightError
 from inflight.kernels.interface import Activation, AnyKernels, Linear, Norm
 from inflight.kernels.quantized import Quantized, dequantized
 from inflight.kernels.ranks import RankGroup
-from inflight.models.checkpoints.weights import Weights
+from inflight.models.checkpoints.weights import StoredWeights, Weights
 from inflight.models.layers.adapters import AdapterLoader
 from inflight.models.layers.cache import CacheLayout
 from inflight.models.layers.linear import Cut, Dense, Module, StoredRows
 from inflight.models.layers.rotary import Rotary
+
+# Where an attention's scale of keys or of values may lie, as llm-compressor, ModelOpt, vLLM and AutoFP8 save it.
+CACHE_SCALES = "{0}_scale", "{0}_proj.{0}_scale", "qkv_proj.{0}_scale", "attn.{0}_scale", "kv_scale"
+# FP8 is as fine at an eighth of its range. The rest is for values larger than any that the calibration met.
+CACHE_HEADROOM = 8
 
 
 @dataclass(kw_only=True)
@@ -32,6 +38,7 @@ class Loader:
     transposed: bool
     adapters: AdapterLoader | None = None
     _rotary_tables: dict[Rotary, Tensor] = field(default_factory=dict)
+    _cache_factors: dict[int, tuple[float, float]] = field(default_factory=dict)
     _join_buffers: dict[tuple[object, ...], Tensor] = field(default_factory=dict)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
@@ -106,6 +113,26 @@ class Loader:
         """As `Attention.query_scales`, for `Rotary.query_growth`."""
         periods = torch.arange(self.max_positions, device=self.kernels.options.device) // period
         return 1 + beta * periods.float().log1p()
+
+    def cache_factors(self, prefix: str, cache_layer: int, borrows: bool) -> tuple[float, float]:
+        """As `Attention.cache_factors`, from the checkpoint's k_scale and v_scale. Powers of two round nothing."""
+        if self.kernels.options.kv_cache_dtype != "fp8" or not isinstance(weights := self.weights, StoredWeights):
+            return 1.0, 1.0
+        if borrows:
+            return self._cache_factors[cache_layer]
+
+        @cache  # one tensor may be for both
+        def factor(name: str | None) -> float:
+            if name is None or (scale := weights.take_largest(name)) == 1:  # which is saved for want of a calibration
+                return 1.0
+            if not 1e-7 < scale < 1e4:
+                raise InflightError(f"The tensor {name} is {scale:g}, which is no sound scale: drop --kv-cache-dtype.")
+            return 2.0 ** -math.ceil(math.log2(CACHE_HEADROOM * scale))
+
+        names = [[f"{prefix}self_attn.{each.format(side)}" for each in CACHE_SCALES] for side in "kv"]
+        keys, values = [next(filter(weights.has, each), None) for each in names]
+        factors = self._cache_factors[cache_layer] = factor(keys), factor(values)
+        return factors
 
     def _joined(self, parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
         """One under the other. They stay quantized if all are, in the same way."""

@@ -207,6 +207,29 @@ def test_zero_points_of_zero_at_a_files_end_are_not_damage(tmp_path):
     assert_logits(tmp_path, save_quantized(tmp_path, with_zeros, config), "reference")
 
 
+@pytest.mark.parametrize("place", ["{0}_scale", "{0}_proj.{0}_scale"])
+def test_an_fp8_cache_follows_the_checkpoint_s_scales(tmp_path, place):
+    """Unscaled, these keys would saturate and these values would vanish."""
+    oracle, prefix = save_tiny_model(tmp_path, **SIZES), "model.layers.0.self_attn."
+    weights, gains = oracle.state_dict(), {"q": 2**-12, "k": 2**12, "v": 2**-12, "o": 2**12}
+    changes = {(name := f"{prefix}{it}_proj.weight"): weights[name] * gain for it, gain in gains.items()}
+    changes |= {prefix + place.format(it): torch.tensor(gains[it] * 6 / 448) for it in "kv"}
+    change_tensors(tmp_path, changes | {prefix + it: torch.ones(1) for it in ("q_scale", "prob_scale")})
+    settings = {"backend": "triton", "dtype": "float32", "kv_cache_dtype": "fp8"}
+    ours, expected = logits_in_steps(tmp_path, **settings), oracle(TOKENS).logits.detach()
+    assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.1
+    change_tensors(tmp_path, {prefix + place.format("k"): torch.zeros(1)})
+    with pytest.raises(InflightError, match=r"k_scale is 0, .* drop --kv-cache-dtype"):
+        logits_in_steps(tmp_path, **settings)
+
+
+def test_a_mixture_of_codes_is_sized_and_checked_by_its_narrowest(tiny_model, tmp_path):
+    groups = {"a": {"weights": {"type": "float", "num_bits": 8}}, "b": NVFP4[1]["config_groups"]["group_0"]}
+    shutil.copy(f"{tiny_model}/config.json", tmp_path)
+    change_config(tmp_path, quantization_config=NVFP4[1] | {"format": "mixed-precision", "config_groups": groups})
+    assert load_config(ModelSettings(model=str(tmp_path))).scheme.coding == ("fp4", 16)
+
+
 def test_int4_is_not_made_again_of_a_checkpoint_in_4_bits(tmp_path):
     save_quantized(tmp_path, *FORMATS["awq"])
     assert torch.equal(*(logits_in_steps(tmp_path, backend="cpu", quantization=each) for each in (None, "int4")))
