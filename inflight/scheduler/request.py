@@ -30,6 +30,7 @@ class Request:
     call: str = ""  # names the sequences of one call, so that a policy can limit their share of the seats
     cache_salt: str = ""  # only requests with the same salt share blocks
     adapter: str = ""  # its name, or none for the base. Likewise, only requests for the same one share blocks
+    adapter_eos_tokens: tuple[int, ...] = ()  # those that the base lacks. A grammar may end with them too
     target_ttft_ms: float | None = None
     tags: dict[str, str] = field(default_factory=dict)  # copied to the step log: the answer's id, X-Request-Id
     reads_cache: bool = True  # prompt logprobs need every position computed

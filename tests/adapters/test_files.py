@@ -1,11 +1,13 @@
 """What an adapter's files may hold, and the one line that refuses the rest."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from inflight import LLM, SamplingParams
 from inflight.errors import InflightError, RequestError
@@ -13,6 +15,7 @@ from inflight.models.loading import load_model
 from inflight.models.settings import ModelSettings
 from tests.adapters.support import save_adapter
 from tests.adapters.test_results import PROMPT, SCORED, distance, values
+from tests.models.test_families import FAMILIES, GEMMA4_SHARED
 from tests.support import save_tiny_model
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
@@ -133,6 +136,34 @@ def test_an_adapter_s_base_is_the_one_in_its_folder_or_else_the_one_that_it_name
         load(adapter)
     shutil.copytree(tiny_model, adapter, dirs_exist_ok=True)
     assert load(adapter).config.checkpoint.folder == adapter
+
+
+def test_an_adapter_s_own_special_tokens_reach_its_template_and_end_its_grammars(tiny_chat_model, tmp_path):
+    save_adapter(AutoModelForCausalLM.from_pretrained(tiny_chat_model), tmp_path, target_modules=["q_proj"])
+    stored = {"eos_token": {"content": "."}, "chat_template": "{{ messages[0].content }}{{ eos_token }}"}
+    stored["added_tokens_decoder"] = {"9000": {"content": "<a pad>"}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(stored))
+    with LLM(tiny_chat_model, lora={"a": tmp_path}, backend="reference") as llm:
+        encode = llm.frontend.tokenizer.encode
+        assert llm.chat_prompt([{"role": "user", "content": "Hi"}], "a") == encode("Hi.", False)
+        params = SamplingParams(regex="a[0-9]+", max_tokens=5, logit_bias={encode(".", False)[0]: 100}, seed=0)
+        own, base = llm.generate(["Hi"] * 2, params, ["a", None])
+    assert own.finish_reason == "stop" and len(own.token_ids) == 3 and re.fullmatch(r"a\d+", own.text)
+    assert re.fullmatch(r"a\d+", base.text)
+    (tmp_path / "chat_template.jinja").write_text("<a pad>")
+    with pytest.raises(InflightError, match="uses the token '<a pad>' as 9000, unlike its base"):
+        LLM(tiny_chat_model, lora={"a": tmp_path}, backend="reference")
+
+
+def test_factors_for_keys_that_a_layer_borrows_from_another_are_left_out(tmp_path):
+    base = save_tiny_model(tmp_path, FAMILIES["gemma4"][0], **FAMILIES["gemma4"][1] | GEMMA4_SHARED)
+    save_adapter(base, adapter := tmp_path / "adapter", target_modules=["k_proj"])
+    before, tensors = load(tmp_path, a=adapter).adapter_weights, load_file(adapter / "adapter_model.safetensors")
+    last = f"layers.{base.config.num_hidden_layers - 1}."
+    unused = {name.replace("layers.0.", last): each.clone() for name, each in tensors.items() if "layers.0." in name}
+    assert unused and not unused.keys() & tensors.keys()
+    save_file({name: each.clone() for name, each in tensors.items()} | unused, adapter / "adapter_model.safetensors")
+    assert torch.equal(load(tmp_path, a=adapter).adapter_weights, before)
 
 
 def test_names_are_checked(tiny_model, eight):

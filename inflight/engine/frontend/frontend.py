@@ -19,7 +19,7 @@ from inflight.engine.grammars.rules import grammar_of
 from inflight.engine.loop import LoopStatus
 from inflight.engine.settings import EngineSettings
 from inflight.errors import InflightError, RequestError
-from inflight.models.checkpoints.adapters import Adapter
+from inflight.models.checkpoints.adapters import MERGE, Adapter
 from inflight.models.checkpoints.files import Checkpoint
 from inflight.models.checkpoints.generation import read_eos_tokens, read_sampling_defaults, read_suppressed_tokens
 from inflight.models.config import load_config
@@ -63,6 +63,8 @@ class Frontend:
         if self.config.checkpoint:
             self._read_checkpoint(self.config.checkpoint)
         self.adapter = ""  # which the requests that it makes ask for
+        self._base_eos_tokens = self.eos_tokens  # which grammars are compiled for
+        self._special_tokens: dict[str, str] = {}  # the adapter's, by the names that templates know them by
         self.of_adapters: dict[str, Frontend] = {}
         for adapter in self.config.adapters:
             self.of_adapters[adapter.name] = copy.copy(self)
@@ -86,10 +88,16 @@ class Frontend:
         self._chat_template = self._chat_template or own
         if checkpoint.read_json("generation_config.json"):
             self._read_sampling(checkpoint)
-        named, eos = [*self.eos_tokens, *read_eos_tokens(checkpoint)], stored.get("eos_token")
-        if eos and self._tokenizer:
-            text = eos.get("content") if isinstance(eos, dict) else eos
-            named.append(self._tokenizer.pretrained.backend_tokenizer.token_to_id(str(text)))
+        named = [*self.eos_tokens, *read_eos_tokens(checkpoint)]
+        special = {role: stored[role] for role in ("bos_token", "eos_token") if stored.get(role)}
+        self._special_tokens = {role: it["content"] if isinstance(it, dict) else it for role, it in special.items()}
+        if self._tokenizer:
+            token_to_id = self._tokenizer.pretrained.backend_tokenizer.token_to_id
+            used = " ".join(map(str, [self._chat_template, *self._special_tokens.values()]))
+            for text, token in adapter.added_tokens().items():
+                if text in used and token_to_id(text) != token:
+                    raise InflightError(f"{adapter} uses the token {text!r} as {token}, unlike its base: {MERGE}")
+            named.append(token_to_id(str(self._special_tokens.get("eos_token", ""))))
         self.eos_tokens = self._in_vocabulary(named)
 
     def _read_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -124,10 +132,10 @@ class Frontend:
             raise RequestError(f"{self.settings.model} is a model for {TASKS[own]}, not for {TASKS[task]}.", "model")
 
     def vocabulary(self) -> Vocabulary | None:
-        if self._tokenizer is None or not self.eos_tokens or self.config.head:
+        if self._tokenizer is None or not self._base_eos_tokens or self.config.head:
             return None
         size = max(self.config.vocab_size, len(self._tokenizer.pretrained))
-        return Vocabulary(self._tokenizer.to_json(), size, self.eos_tokens)
+        return Vocabulary(self._tokenizer.to_json(), size, self._base_eos_tokens)
 
     def chat_template(self, with_tools: bool = False) -> str | None:
         own = self._chat_template or self.tokenizer.pretrained.chat_template
@@ -141,7 +149,11 @@ class Frontend:
         if (template := self.chat_template(bool(variables.get("tools")))) is None:
             advice = "send it a plain prompt (/v1/completions), or give it one with --chat-template"
             raise RequestError(f"{self.settings.model} has no chat template: {advice}.", "messages")
-        given = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
+        given = {
+            "add_generation_prompt": not variables.get("continue_final_message"),
+            **self._special_tokens,
+            **variables,
+        }
         return render_whole(messages, lambda turns: self.tokenizer.render(template, turns, given))
 
     def check_variables(self, variables: Mapping[str, Any]) -> None:
@@ -186,7 +198,7 @@ class Frontend:
         params = self._fitted(params)
         grammar = grammar_of(params)
         if grammar is not None:
-            if self._tokenizer is None or not self.eos_tokens:
+            if self._tokenizer is None or not self._base_eos_tokens:
                 raise RequestError("Structured output needs a model with a tokenizer and an EOS token.")
             if params.allowed_token_ids:
                 raise RequestError("allowed_token_ids cannot be combined with a grammar.", "allowed_token_ids")
@@ -208,6 +220,7 @@ class Frontend:
                 seed=_seed(params.seed, choice),
                 grammar=grammar,
                 adapter=self.adapter,
+                adapter_eos_tokens=tuple(self.eos_tokens[len(self._base_eos_tokens) :]),
                 reads_cache=params.prompt_logprobs is None,
                 **vars(options),
             )

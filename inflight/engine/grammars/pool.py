@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inflight.engine.grammars.fork_server import ForkServer
 from inflight.engine.grammars.matcher import MASK_SECONDS
@@ -70,6 +71,7 @@ class GrammarPool:
 
     def _reset(self) -> None:
         self._server: ForkServer | None = None
+        self._eos = 0
         self._budget = 0  # bytes, for all the processes
         self._grammars: dict[tuple[str, str], Grammar] = {}
         self._unstarted: dict[Allowance, dict[Grammar, None]] = {each: {} for each in COMPILING_AT_ONCE}
@@ -77,7 +79,8 @@ class GrammarPool:
         self._idle: dict[Grammar, None] = {}  # alive and unused, the oldest first
         self._busy: dict[int, Grammar] = {}  # those that owe a reply, by file descriptor
         self._inbox = select.poll()
-        self._grammar_of: dict[str, Grammar] = {}  # by sequence, like the next two
+        self._grammar_of: dict[str, Grammar] = {}  # by sequence, like the next three
+        self._more_ends: dict[str, tuple[int, ...]] = {}  # tokens that are allowed wherever the model's EOS is
         self._masks: dict[str, bytes] = {}
         self._held: set[str] = set()
         self._ahead: dict[str, list[bytes]] = {}  # the masks after each sequence's drafts
@@ -88,6 +91,7 @@ class GrammarPool:
             if (vocabulary := self._vocabulary()) is None:
                 raise RequestError("Structured output needs a model with a tokenizer and an EOS token.")
             self._server, self._budget = ForkServer(vocabulary), max(THOROUGH.memory, available_memory() // 8)
+            self._eos = vocabulary.eos_tokens[0]
         return self._server
 
     def add(self, request: Request) -> None:
@@ -101,6 +105,7 @@ class GrammarPool:
             self._unstarted[QUICK][self._grammars[key]] = None
         grammar = self._grammar_of[request.id] = self._grammars[key]
         grammar.sequences.add(request.id)
+        self._more_ends[request.id] = request.adapter_eos_tokens
         self._idle.pop(grammar, None)
         if grammar.first_mask is None:
             self._hold(request.id)
@@ -137,7 +142,7 @@ class GrammarPool:
             if self._grammar_of[id].slow_rounds:
                 self._hold(id)
         return {
-            entry: [np.frombuffer(mask, np.int32) for mask in (self._masks[id], *ahead.get(id, ()))]
+            entry: [self._as_words(mask, self._more_ends[id]) for mask in (self._masks[id], *ahead.get(id, ()))]
             for entry, id in ready.items()
         }
 
@@ -164,12 +169,19 @@ class GrammarPool:
             self._server.close()
         self._reset()
 
+    def _as_words(self, mask: bytes, more_ends: tuple[int, ...]) -> NDArray[np.int32]:
+        if more_ends and mask[self._eos // 8] >> self._eos % 8 & 1:
+            allowed = int.from_bytes(mask, "little") | sum(1 << token for token in more_ends)
+            mask = allowed.to_bytes(len(mask), "little")
+        return np.frombuffer(mask, np.int32)
+
     def _hold(self, id: str, late: bool = False) -> None:
         self._held.add(id)
         self._events.append((id, "late" if late else "held"))
 
     def _forget(self, id: str) -> None:
         self._grammar_of.pop(id).sequences.remove(id)
+        del self._more_ends[id]
         self._masks.pop(id, None)
         self._held.discard(id)
 

@@ -61,6 +61,13 @@ class Adapter:
         found = re.search(rf"(?:^|\.)(?:{lists})\.(?P<layer>\d+)\.", module)
         return found is not None and int(found["layer"]) in _listed(layers)
 
+    def added_tokens(self) -> dict[str, int]:
+        """Of the tokenizer that was saved beside it, if any."""
+        if listed := self.checkpoint.read_json("tokenizer_config.json").get("added_tokens_decoder"):
+            return {each["content"]: int(token) for token, each in listed.items()}
+        added = self.checkpoint.read_json("tokenizer.json").get("added_tokens", ())
+        return {each["content"]: each["id"] for each in added}
+
     def _by_pattern(self, patterns: str, module: str, otherwise: str) -> Any:
         given = (self.values.get(patterns) or {}).items()
         return next((value for key, value in given if re.fullmatch(rf"(.*\.)?({key})", module)), self.values[otherwise])
