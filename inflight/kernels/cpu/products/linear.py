@@ -7,7 +7,7 @@ import numpy as np
 from inflight.kernels.cpu.primitives.functions import activate, gate
 from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined
 from inflight.kernels.cpu.primitives.jobs import CodedTile, Grouping, MatrixJob, Projection, Scratch, decode, encode
-from inflight.kernels.cpu.primitives.pointers import Pointer, address, at, on_stack, per_word, pointer
+from inflight.kernels.cpu.primitives.pointers import Pointer, address, at, on_stack, per_word, pointer, prefetch
 from inflight.kernels.cpu.primitives.rows import load_until, store_until
 from inflight.kernels.cpu.primitives.simd import Vector, fma, load
 from inflight.kernels.cpu.primitives.threads import call_with, share
@@ -107,6 +107,8 @@ def _multiply_run(
             start = at(operands, first_row * stride + first_unit * unit_steps * step_depth)
             left = OperandRows(start, stride, end_row - first_row, at(pointer(scratch.surplus, np.int32), first_row))
             own, order = at(sums, (tile - run.first) * TILE_SIZE), job.grouping.order
+            if ends and job.addend:
+                _fetch_addends(job.addend, first_row, end_row, run.panel, matrix)
             if coded and tile == run.first:
                 _multiply_codes(own, left, panel, stored, unit_steps, matrix.first_tile)
             else:
@@ -161,6 +163,15 @@ def _share_of_group(part: int, parts: int, job: Grouping, number: int, cost: int
     ahead = decode(pointer(job.stack + following * MATRIX_JOB_BYTES, np.uint8), MatrixJob).panels
     group = RowGroup(matrix, starts[number] + 0, rows, first_task, end_task, ahead)
     return group, spent + rows + READING_ROWS
+
+
+@inlined
+def _fetch_addends(addend: int, first_row: int, end_row: int, panel: int, matrix: MatrixJob) -> None:
+    """Another core may have written them, and they lie too far apart for the processor to fetch them by itself."""
+    halves, columns = 1 + matrix.gated, COLUMNS >> matrix.gated
+    for half in range(first_row * halves, end_row * halves):
+        for column in range(0, columns, LANES):
+            prefetch(at(pointer(addend, np.float32), half * matrix.outputs + panel * columns + column))
 
 
 @inlined
