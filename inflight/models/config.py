@@ -194,7 +194,7 @@ def _read_fallback(stored: Values, checkpoint: Checkpoint | None, reason: str) -
             vocab_size=text.vocab_size,
             max_positions=steady_positions(text),
             width=text.hidden_size,
-            dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",
+            dtype=_stored_dtype(values),
             scheme=scheme,
             fallback=FallbackConfig(reason, pretrained),
         )
@@ -237,12 +237,16 @@ def read_config(stored: Values, checkpoint: Checkpoint | None = None, max_seq_le
         mtp_layers=int(values.get("num_nextn_predict_layers") or 0),
         tied=bool(tied) or (embeds and not family.encoder),  # which needs no output matrix
         logit_softcap=float(values.get("final_logit_softcapping") or 0),
-        dtype=values.get("dtype") or values.get("torch_dtype") or "bfloat16",
+        dtype=_stored_dtype(values),
         scheme=read_scheme(values, checkpoint),
         head=read_head(checkpoint, values, reranks, positions) if embeds and checkpoint else None,
         first_position=first_position,
         token_types=read_size(values, "type_vocab_size") if family.encoder else 0,
     )
+
+
+def _stored_dtype(values: Values) -> str:
+    return str(values.get("dtype") or values.get("torch_dtype") or "bfloat16")
 
 
 def _architecture(stored: Values) -> str:
