@@ -225,3 +225,11 @@ def test_a_prompt_that_fills_a_step_is_handed_over_without_chunking(inflight):
 )
 def test_a_load_that_cannot_be_made_is_refused_by_name(inflight, flags, words):
     assert words in str(inflight(f"simulate {flags}").exception)
+
+
+def test_a_verdict_names_the_few_that_lose_and_gives_fairness_under_one_load(inflight):
+    policies = f"{FORTY},balanced,fair,static-batch"
+    line = f"simulate {policies} --request-rate 20,80 --requests 40 --tenants 1,1 --target-ttft-ms 60"
+    light, _, fairness, *_ = figures(inflight, line)["verdict"]
+    assert light.startswith("20 a second: All but static-batch are within")
+    assert fairness.count("80 a second") == 4

@@ -72,9 +72,15 @@ def _capacities(searched: Sequence[Run], share: float) -> Iterator[str]:
 
 
 def _fairness(runs: Sequence[Run]) -> Iterator[str]:
-    if judged := [run for run in featured(runs) if "fairness" in run.summary]:
+    """Several engines are judged under the same load, the last."""
+    several = len({run.series for run in runs}) > 1
+    if judged := [run for run in runs if "fairness" in run.summary and (run.load == runs[-1].load or not several)]:
         figures = (f"{run.summary['fairness']:.2f}" + f" for {run.label}" * (len(runs) > 1) for run in judged)
         yield f"The fairness between tenants, where 1 is fair, is {'; '.join(figures)}."
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _best(runs: Sequence[Run]) -> Iterator[str]:
@@ -92,7 +98,9 @@ def _best(runs: Sequence[Run]) -> Iterator[str]:
         elif len(tied) == 1:
             words = f"{names[best]} has the most goodput: {figures}."
         else:
-            who = "All" if len(tied) == len(rivals) else " and ".join(names[run] for run in tied)
+            rest = [names[run] for run in rivals if run not in tied]
+            who = f"All but {_listed(rest)}" if rest else "All"
+            who = who if len(rest) < len(tied) - 1 else _listed([names[run] for run in tied])
             words = f"{who} are within {NOISE:.0%} of the most goodput, {figures}."
             means = {run: run.summary["latency_ms"]["mean"] for run in tied if run.done}
             quickest = min(means, key=means.__getitem__)
