@@ -108,7 +108,8 @@ def _follow(pipe: Connection, name: str, allowed: float, deadline: float) -> Par
             result.rows.append(message)
         else:
             result.out_of_time = deadline <= start + allowed
-            result.error = None if result.out_of_time else f"It did not end within {allowed:.0f} s."
+            if not result.out_of_time:
+                result.error = f"The part {name} did not end within {allowed:.0f} s, its share of --seconds."
     except EOFError:
         result.error = "Its process died."
     result.seconds = time.monotonic() - start

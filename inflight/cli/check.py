@@ -80,6 +80,8 @@ def _show(result: PartResult) -> None:
 
     if result.rows or result.error:
         print(f"{result.name}: {'FAILED' if result.failed else 'done'} in {result.seconds:.0f} s", flush=True)
+    elif not result.out_of_time:
+        print(f"{result.name}: skipped, since it does not apply to this device and these flags", flush=True)
     if result.rows:
         columns = list(dict.fromkeys(key for row in result.rows for key, value in row.items() if value != ""))
         table = Table(*columns, box=box.SIMPLE_HEAD)

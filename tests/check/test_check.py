@@ -15,7 +15,7 @@ from triton.runtime.errors import OutOfResources
 from inflight.check import correctness, engine_times, h100, host, kernel_times, options, parts, subject, tuning
 from inflight.check.correctness import TOLERANCES
 from inflight.check.subject import Ceilings, Subject
-from inflight.check.supervisor import PartResult, supervise
+from inflight.check.supervisor import PARTS, PartResult, supervise
 from inflight.cli import check as command
 from inflight.cli.main import app
 from inflight.engine.forward import graphs
@@ -66,6 +66,12 @@ def test_a_part_that_hangs_ends_with_the_time(script):
     assert hangs.out_of_time and fine.out_of_time and not fine.rows
 
 
+def test_a_part_that_passes_its_share_names_itself_and_the_flag(script, monkeypatch):
+    monkeypatch.setitem(PARTS, "hangs", 1e-6)
+    hangs = next(supervise(["hangs", "fine"], ModelSettings(), Path(), 600, script))
+    assert "The part hangs" in hangs.error and "--seconds" in hangs.error
+
+
 def check(*flags):
     app(["check", *map(str, flags)], standalone_mode=False)
 
@@ -78,6 +84,11 @@ def test_the_command_checks_the_cpu_and_writes_what_it_found(tiny_model, tmp_pat
     assert {row["kernel"] for row in twins["rows"]} == {"norm", "activation", "linear", "mlp", "sample", "attention"}
     assert 0 < model["rows"][0]["worst mean logprob error"] < TOLERANCES[torch.bfloat16]
     assert "model: done" in capsys.readouterr().out
+
+
+def test_a_part_with_nothing_to_do_here_says_so(capsys):
+    command._show(PartResult("tiles"))
+    assert "tiles: skipped" in capsys.readouterr().out
 
 
 def test_a_fault_fails_the_command(monkeypatch, tmp_path):
