@@ -13,7 +13,7 @@ test: .venv/.testing
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 3 --dist loadfile
 
 .venv/.serving: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -41,7 +41,7 @@ def turns(llm: LLM, names: list[str], load: list[tuple[list[int], int]]) -> Iter
         for _ in range(4):
             while waiting and running < 32:
                 number, (prompt, tokens) = waiting.pop(0)
-                frontend, running = llm.frontend.for_adapter(names[number % len(names)]), running + 1
+                frontend, running = llm.front.for_adapter(names[number % len(names)]), running + 1
                 (choice,) = frontend.choices(
                     [prompt], SamplingParams(max_tokens=tokens, ignore_eos=True), RequestOptions()
                 )

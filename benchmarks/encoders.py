@@ -33,7 +33,7 @@ def mixed_texts(count: int) -> list[str]:
 def ways_to_encode(llm: LLM, client: openai.OpenAI) -> dict:
     """Each gives a row for each text. sentence-transformers sorts by length, so smaller batches pad less."""
     name = llm.settings.model
-    if llm.frontend.config.head.reranks:
+    if llm.front.config.head.reranks:
         theirs = CrossEncoder(name)
 
         def served(texts):

@@ -120,7 +120,7 @@ def main(names: list[str]) -> None:
         try:
             url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
             llm = LLM()
-            corpus = llm.frontend.encode(PROSE[:30_000]) * 3
+            corpus = llm.front.encode(PROSE[:30_000]) * 3
             ways = (lambda *each: asyncio.run(over_http(url, *each))), lambda *each: in_python(llm, *each)
             print("| Feature | HTTP | HTTP, ten times | `LLM` | `LLM`, ten times |\n|---|---|---|---|---|")
             for name in names:

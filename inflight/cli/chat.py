@@ -33,7 +33,7 @@ def chat(
 
     with LLM(settings) as llm:
         llm.chat_prompt([{"role": "user", "content": "Hello"}])  # a model with no template is refused now
-        chosen: dict[str, Any] = {"temperature": 0.7, **llm.frontend.sampling_defaults, "max_tokens": max_tokens}
+        chosen: dict[str, Any] = {"temperature": 0.7, **llm.front.sampling_defaults, "max_tokens": max_tokens}
         params = SamplingParams(**chosen if temperature is None else chosen | {"temperature": temperature})
         print("Ctrl-C cuts an answer short, /clear forgets the conversation, and Ctrl-D leaves.", file=sys.stderr)
         with suppress(EOFError, KeyboardInterrupt):

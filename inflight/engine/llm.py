@@ -35,8 +35,8 @@ class LLM:
     def __init__(self, model: str | EngineSettings | None = None, **settings: Any) -> None:
         self.settings = EngineSettings.given(model, settings)
         this = weakref.proxy(self)  # a cycle would keep the weights in memory after the last use of this LLM
-        self.frontend = Frontend(self.settings, lambda: this._status)
-        self._grammars = GrammarPool(self.frontend.vocabulary)
+        self.front = Frontend(self.settings, lambda: this._status)
+        self._grammars = GrammarPool(self.front.vocabulary)
         self._lock = threading.RLock()
         self._open = OpenSequences()
         self._loop: Loop | None = build_loop(self.settings.for_loop(), self._grammars)
@@ -64,17 +64,16 @@ class LLM:
     ) -> list[Output]:
         """Answer a conversation, or each of several. `variables` go to the chat template."""
         conversations: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        frontends = self._frontends(adapter, len(conversations))
-        for frontend in dict.fromkeys(frontends):
-            frontend.check_variables(variables)
+        fronts = self._fronts(adapter, len(conversations))
+        for front in dict.fromkeys(fronts):
+            front.check_variables(variables)
         prompts = [
-            self.chat_prompt(each, it.adapter, **variables) for each, it in zip(conversations, frontends, strict=True)
+            self.chat_prompt(each, it.adapter, **variables) for each, it in zip(conversations, fronts, strict=True)
         ]
         return self.generate(prompts, params, adapter)
 
     def chat_prompt(self, messages: Messages, adapter: str | None = None, **variables: Any) -> list[int]:
-        text = self.frontend.for_adapter(adapter).render(messages, variables)
-        return self.frontend.encode(text, special_tokens=False)
+        return self.front.encode(self.front.for_adapter(adapter).render(messages, variables), special_tokens=False)
 
     def stream(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, adapter: Adapters = None
@@ -86,14 +85,14 @@ class LLM:
         self, inputs: Prompt | Sequence[Prompt], overflow: Overflow = "refuse", dimensions: int | None = None
     ) -> list[Embedding]:
         """An embedding model's vectors, in the inputs' order."""
-        encoding = EncoderFrontend(self.frontend, overflow).embed(inputs, dimensions)
+        encoding = EncoderFrontend(self.front, overflow).embed(inputs, dimensions)
         return encoding.embeddings(self._run(encoding.choices))
 
     def rerank(
         self, query: str, documents: Sequence[str], overflow: Overflow = "refuse", top_n: int | None = None
     ) -> list[Ranked]:
         """A reranker's scores, best first."""
-        encoding = EncoderFrontend(self.frontend, overflow).rerank(query, documents, top_n)
+        encoding = EncoderFrontend(self.front, overflow).rerank(query, documents, top_n)
         return encoding.ranking(self._run(encoding.choices))
 
     def reconfigure(self, **values: Any) -> dict[str, Any]:
@@ -121,11 +120,11 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _frontends(self, adapter: Adapters, count: int) -> list[Frontend]:
+    def _fronts(self, adapter: Adapters, count: int) -> list[Frontend]:
         names = adapter if isinstance(adapter, list | tuple) else [adapter] * count
         if len(names) != count:
             raise RequestError(f"There are {count} prompts and {len(names)} adapters: give one, or one each.")
-        return list(map(self.frontend.for_adapter, names))  # type: ignore[arg-type]
+        return list(map(self.front.for_adapter, names))  # type: ignore[arg-type]
 
     def _choices(self, prompts: Sequence[Prompt], params: Params, adapter: Adapters) -> list[Choice]:
         """Every prompt is checked before any runs."""
@@ -137,11 +136,11 @@ class LLM:
                 f"There are {len(prompts)} prompts and {len(each)} SamplingParams: give one, or one each."
             )
         choices: list[Choice] = []
-        for number, (prompt, own, frontend) in enumerate(
-            zip(prompts, each, self._frontends(adapter, len(each)), strict=True)
+        for number, (prompt, own, front) in enumerate(
+            zip(prompts, each, self._fronts(adapter, len(each)), strict=True)
         ):
             try:
-                choices += frontend.choices([frontend.encode(prompt)], own, RequestOptions(), len(choices))
+                choices += front.choices([front.encode(prompt)], own, RequestOptions(), len(choices))
             except RequestError as error:
                 raise RequestError(f"Prompt {number}: {error}", error.param, error.code) from None
         return choices

@@ -144,7 +144,7 @@ def test_an_adapter_s_own_special_tokens_reach_its_template_and_end_its_grammars
     stored["added_tokens_decoder"] = {"9000": {"content": "<a pad>"}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(stored))
     with LLM(tiny_chat_model, lora={"a": tmp_path}, backend="reference") as llm:
-        encode = llm.frontend.tokenizer.encode
+        encode = llm.front.tokenizer.encode
         assert llm.chat_prompt([{"role": "user", "content": "Hi"}], "a") == encode("Hi.", False)
         params = SamplingParams(regex="a[0-9]+", max_tokens=5, logit_bias={encode(".", False)[0]: 100}, seed=0)
         own, base = llm.generate(["Hi"] * 2, params, ["a", None])

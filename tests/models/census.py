@@ -90,7 +90,7 @@ def verdict(model_type, folder):
     try:
         with LLM(folder, dtype="float32", max_num_tokens=32, kv_cache_tokens=2048) as llm:
             error = largest_error(oracle, llm.generate(PROMPTS, PARAMS) + llm.generate([PROMPT], PARAMS))
-            way = "fallback" if llm.frontend.config.fallback else "native"
+            way = "fallback" if llm.front.config.fallback else "native"
     except InflightError as refusal:
         return "refused", refusal
     return way if error < TOLERANCE else "WRONG", f"{error:.0e}"

@@ -173,7 +173,7 @@ def folder(tmp_path_factory):
 )
 def test_settings_move_the_window_and_never_a_bit(folder, settings, window):
     llm = LLM(folder, **settings)
-    assert llm.frontend.limits.max_seq_len == window
+    assert llm.front.limits.max_seq_len == window
     assert torch.equal(embedded(llm, TEXTS * 3), embedded(LLM(folder), TEXTS * 3))
 
 
@@ -209,7 +209,7 @@ def test_a_queue_between_17_and_255_runs_only_preferred_batches(folder, words):
     llm = LLM(folder, preferred_batch_size=(8, 16), max_queue_delay_ms=3_600_000)
     waiting = 0
     for held in [17, 18, 23, 24, 31, 33, 64, 127, 128, 129, 144, 254, 255, *[17] * 16]:
-        for choice in EncoderFrontend(llm.frontend, "refuse").embed(["w1 " * words] * (held - waiting), None).choices:
+        for choice in EncoderFrontend(llm.front, "refuse").embed(["w1 " * words] * (held - waiting), None).choices:
             llm.loop.add(choice.request)
         waiting = max(held, waiting)
         ran = len(llm.loop.step())

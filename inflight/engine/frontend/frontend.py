@@ -126,6 +126,10 @@ class Frontend:
             raise RequestError(f"{self.settings.model} has no tokenizer, so it takes and gives only token ids.")
         return self._tokenizer
 
+    def default_params(self) -> SamplingParams:
+        """What a request gets for the fields that it leaves out."""
+        return SamplingParams(**self.sampling_defaults)
+
     def require(self, task: str) -> None:
         head = self.config.head
         if task != (own := "generate" if head is None else "rerank" if head.reranks else "embed"):

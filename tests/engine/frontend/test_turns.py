@@ -23,7 +23,7 @@ def llm_with(template, folder):
 
 
 def served(llm, *turns):
-    return Template(llm.frontend).render([Message(**each) for each in turns], [Function(name="f")], {})
+    return Template(llm.front).render([Message(**each) for each in turns], [Function(name="f")], {})
 
 
 @pytest.mark.parametrize("rule", [NO_TEXT_BESIDE_CALLS, ONLY_JSON_RESULTS], ids=["calls", "results"])
@@ -33,7 +33,7 @@ def test_a_template_that_checks_contents_still_takes_a_tool_result(rule, tmp_pat
 
 def test_llm_chat_loses_neither_a_system_prompt_nor_a_result(tmp_path):
     llm = llm_with(NEMO_TEMPLATE, tmp_path)
-    assert "Be brief.\n\nHello" in llm.frontend.tokenizer.decode(llm.chat_prompt([SYSTEM, USER, CALL, RESULT]))
+    assert "Be brief.\n\nHello" in llm.front.tokenizer.decode(llm.chat_prompt([SYSTEM, USER, CALL, RESULT]))
     with pytest.raises(RequestError, match="leave out a tool's result"):
         llm.chat([USER, CALL, RESULT, USER])
 
@@ -42,4 +42,4 @@ def test_system_and_developer_turns_are_joined_for_a_template_that_takes_one(tmp
     llm = llm_with(ONE_SYSTEM_TURN + "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}", tmp_path)
     developer = {"role": "developer", "content": "Be kind."}
     turns = [Message(**each) for each in (SYSTEM, developer, USER, developer)]
-    assert Template(llm.frontend).render(turns, [], {}) == "[system]Be brief.\n\nBe kind.[user]Hello\n\nBe kind."
+    assert Template(llm.front).render(turns, [], {}) == "[system]Be brief.\n\nBe kind.[user]Hello\n\nBe kind."

@@ -69,7 +69,7 @@ def random_schema(rng, depth=0):
 
 
 def test_each_schema_is_refused_or_its_finished_answers_validate(llm):
-    closing = {token: 9 for text in '"]},' for token in llm.frontend.tokenizer.encode(text)} | {2: 3}
+    closing = {token: 9 for text in '"]},' for token in llm.front.tokenizer.encode(text)} | {2: 3}
     refused = valid = 0
     for seed in range(300):
         rng = random.Random(seed)
@@ -111,7 +111,7 @@ def test_a_grammar_that_crashes_or_never_compiles_fails_alone(llm, monkeypatch, 
 @pytest.mark.parametrize("bound", [{"maximum": 2**63 - 1}, {"exclusiveMaximum": 10**18}, {"maximum": 2**64 - 1}])
 def test_the_bounds_of_64_bit_types_are_kept(llm, bound):
     schema = {"type": "integer", "minimum": 0, **bound}
-    nines = {llm.frontend.tokenizer.encode("9")[0]: 100, 2: -100}
+    nines = {llm.front.tokenizer.encode("9")[0]: 100, 2: -100}
     jsonschema.validate(int(llm.generate("Hi", SamplingParams(json_schema=schema, logit_bias=nines))[0].text), schema)
 
 

@@ -39,6 +39,8 @@ def test_an_older_processors_kernels_pass_their_tests(name, features, modes):
     ids=["AVX-512", "Arm"],
 )
 def test_the_kernels_compile_to_vector_code(triple, name, features, instruction, tmp_path):
+    if set(features.replace("+", "").split(",")) <= FEATURES:
+        pytest.skip("the other tests run such code on this processor")
     command = [sys.executable, HERE / "cross_compile.py", triple, name, features]
     result = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -280,7 +280,7 @@ def test_a_checkpoints_way_of_sampling_is_followed_or_refused(folder, file, valu
     change_config(folder, **values) if file == "config.json" else (folder / file).write_text(json.dumps(values))
     settings = EngineSettings(model=str(folder))
     if isinstance(defaults, dict):
-        assert Frontend(settings, status=None).sampling_defaults == defaults
+        assert Frontend(settings, status=None).default_params() == SamplingParams(**defaults)
     else:
         with pytest.raises(InflightError, match=defaults):
             Frontend(settings, status=None)
