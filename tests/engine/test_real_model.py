@@ -47,7 +47,10 @@ def greedy_tokens(oracle):
     return answers
 
 
-@pytest.mark.parametrize(("budget", "seats", "block_size"), [(512, 20, 16), (64, 7, 5), (23, 12, 64)])
+@pytest.mark.parametrize(
+    ("budget", "seats", "block_size"),
+    [(64, 7, 5), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(512, 20, 16), (23, 12, 64)])],
+)
 def test_float32_greedy_tokens_equal_transformers_in_mixed_steps(greedy_tokens, tmp_path, budget, seats, block_size):
     log = tmp_path / "steps.jsonl"
     budgets = {"max_num_tokens": budget, "max_batch_size": seats, "block_size": block_size}

@@ -148,8 +148,18 @@ def saved(tmp_path_factory):
     return save
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
-@pytest.mark.parametrize("family", FAMILIES)
+# Triton's interpreter is slow, and between them these families have most of the parts.
+INTERPRETED = "llama", "gemma2", "gemma4, experts", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_next"
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        pytest.param(family, backend, marks=[pytest.mark.slow] * (backend == "triton" and family not in INTERPRETED))
+        for family in FAMILIES
+        for backend in ("reference", "cpu", "triton")
+    ],
+)
 def test_family_matches_transformers(saved, family, backend):
     folder, expected = saved(family)
     torch.testing.assert_close(logits_in_steps(folder, backend=backend, dtype="float32"), expected, atol=2e-4, rtol=0)

@@ -123,6 +123,7 @@ def test_a_killed_replica_loses_only_begun_streams_and_returns(server):
     wait_for_both(server)
 
 
+@pytest.mark.slow
 def test_without_any_replica_the_server_says_so_until_they_return_with_the_settings_in_force(server):
     server.http.put("/admin/scheduler", json={"max_num_tokens": 77})
     for engine in engines(server):
@@ -134,6 +135,7 @@ def test_without_any_replica_the_server_says_so_until_they_return_with_the_setti
     assert server.post(COMPLETIONS, prompt="Go", structured_outputs={"regex": "a+"}, max_tokens=2)["choices"]
 
 
+@pytest.mark.slow
 def test_a_suspended_engine_is_replaced(server):
     stuck = engines(server)[0]
     stuck.suspend()

@@ -21,6 +21,7 @@ def tune(folder, **settings):
     return CliRunner().invoke(app, ["tune", *flags])
 
 
+@pytest.mark.slow
 def test_the_search_finds_what_a_whole_grid_finds(tmp_path):
     costs, limits = (
         Costs(step=0.01, token=0.001),

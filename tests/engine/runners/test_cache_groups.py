@@ -82,6 +82,7 @@ def test_logprobs_are_transformers_through_chunks_pauses_and_prefix_hits(saved, 
     assert_like_transformers(ModelRunner(model, SETTINGS), saved[1])
 
 
+@pytest.mark.slow
 def test_the_same_holds_for_triton_kernels_in_frozen_graphs(saved, monkeypatch):
     monkeypatch.setattr(graphs, "BUCKETS", (8,))
     assert_like_transformers(frozen_runner(str(saved[0]), SETTINGS), saved[1])

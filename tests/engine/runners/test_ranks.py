@@ -120,6 +120,7 @@ def test_graphs_are_gone_before_the_group_is_aborted(tiny_model, monkeypatch, en
     llm.close()
 
 
+@pytest.mark.slow
 def test_a_dead_rank_fails_running_and_waiting_requests_and_ends_the_server(tiny_chat_model):
     with Server(tiny_chat_model, "--tp-size", 2, "--max-batch-size", 1) as server, ExitStack() as replies:
         (rank,) = ranks_among(server.engine.children())

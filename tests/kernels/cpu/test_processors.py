@@ -18,7 +18,10 @@ AVX2 = SSE + ",+avx,+avx2,+fma"
 
 @pytest.mark.parametrize(
     ("name", "features", "modes"),
-    [("nehalem", SSE, "default or sampling"), ("haswell", AVX2, "default or int8 or int4")],
+    [
+        pytest.param("nehalem", SSE, "default or sampling", marks=pytest.mark.slow),
+        ("haswell", AVX2, "default or int8 or int4"),
+    ],
     ids=["without AVX2", "AVX2"],
 )
 def test_an_older_processors_kernels_pass_their_tests(name, features, modes):
@@ -38,9 +41,8 @@ def test_an_older_processors_kernels_pass_their_tests(name, features, modes):
     ],
     ids=["AVX-512", "Arm"],
 )
+@pytest.mark.slow
 def test_the_kernels_compile_to_vector_code(triple, name, features, instruction, tmp_path):
-    if set(features.replace("+", "").split(",")) <= FEATURES:
-        pytest.skip("the other tests run such code on this processor")
     command = [sys.executable, HERE / "cross_compile.py", triple, name, features]
     result = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

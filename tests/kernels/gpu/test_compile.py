@@ -4,38 +4,43 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 OLDEST = Path(sys.prefix) / "triton-3.6"  # `make test` installs it
-# Each pair takes a minute. Hopper has tiles of its own, timed on 3.6; of the rest, sm_89 has the least shared memory.
-GPUS = {"oldest": "sm_90", "newest": "sm_89"}
+# Each takes a minute. Hopper has tiles of its own, which were timed on Triton 3.6.
+TARGETS = [
+    pytest.param(release, gpu, marks=[pytest.mark.slow] * ((release, gpu) != ("oldest", "sm_90")))
+    for release in ("oldest", "newest")
+    for gpu in ("sm_80", "sm_89", "sm_90")
+]
 EXPERTS = {"route", "grouped", "combine"}
 RECURRENT = {"convolution", "solve", "recurrence"}
 ADAPTERS = {"shrink", "expand"}
 
 
 @pytest.fixture(scope="module")
-def reports(tmp_path_factory):
+def report(tmp_path_factory):
     assert (OLDEST / "triton").is_dir(), "Run `make test` once."
-    folder = tmp_path_factory.mktemp("compiled")
 
-    def compile_with(release, environment):
-        out = folder / f"{release}.json"
-        command = [sys.executable, "-m", "inflight", "check", "--compile", GPUS[release], "--seconds", "3000"]
-        subprocess.run([*command, "--out", out], env=os.environ | environment, capture_output=True)
-        return release, {part["name"]: part for part in json.loads(out.read_text())["parts"]}
+    @cache
+    def compiled(release, gpu):
+        out = tmp_path_factory.mktemp("compiled") / "check.json"
+        command = [sys.executable, "-m", "inflight", "check", "--compile", gpu, "--seconds", "3000", "--out", out]
+        environment = {"PYTHONPATH": str(OLDEST)} if release == "oldest" else {}
+        subprocess.run(command, env=os.environ | environment, capture_output=True)
+        (part,) = json.loads(out.read_text())["parts"]
+        return part
 
-    with ThreadPoolExecutor() as pool:
-        return dict(pool.map(compile_with, ["newest", "oldest"], [{}, {"PYTHONPATH": str(OLDEST)}]))
+    return compiled
 
 
-@pytest.mark.parametrize(("release", "gpu"), GPUS.items())
-def test_every_kernel_compiles_and_fits(reports, release, gpu):
-    part = reports[release][gpu]
+@pytest.mark.parametrize(("release", "gpu"), TARGETS)
+def test_every_kernel_compiles_and_fits(report, release, gpu):
+    part = report(release, gpu)
     assert part["error"] is None
     assert [row for row in part["rows"] if row["faults"]] == []
     kernels = {row["kernel"].split()[0] for row in part["rows"]}
@@ -65,10 +70,8 @@ def test_every_kernel_compiles_and_fits(reports, release, gpu):
         ("8B, fp8", "few_tokens 64x512, 16 tokens", 125, 163840, "wgmma"),
     ],
 )
-def test_a_kernel_uses_about_what_it_did_when_timed(reports, variant, kernel, registers, shared_bytes, instruction):
+def test_a_kernel_uses_about_what_it_did_when_timed(report, variant, kernel, registers, shared_bytes, instruction):
     """The figures are of the prototypes timed on an H100. Up to 128 registers, shared memory limits a product."""
-    row = next(
-        row for row in reports["oldest"]["sm_90"]["rows"] if (row["variant"], row["kernel"]) == (variant, kernel)
-    )
+    row = next(row for row in report("oldest", "sm_90")["rows"] if (row["variant"], row["kernel"]) == (variant, kernel))
     assert row["registers"] <= max(1.15 * registers, 128) and row["matrix_instruction"] == instruction
     assert row["shared_bytes"] == pytest.approx(shared_bytes, rel=0.02)

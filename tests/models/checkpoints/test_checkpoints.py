@@ -63,7 +63,7 @@ def assert_refused(folder, words, **settings):
 @pytest.mark.parametrize(
     ("name", "dtype", "tolerance"),
     [
-        ("HuggingFaceTB/SmolLM2-360M-Instruct", "float32", 1e-3),
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", "float32", 1e-3, marks=pytest.mark.slow),
         ("openai-community/gpt2", "float32", 1e-3),
         ("openai-community/gpt2", "auto", 0.25),  # its logits are near -100, so rounding shows
     ],
