@@ -31,7 +31,7 @@ MAILBOX_WORDS = 16  # two cache lines, which processors fetch together
 STATE, FUNCTION, DATA = range(3)
 EMPTY, POSTED, TAKEN = range(3)
 EAGER_LOOKS = 20_000  # some microseconds, after which a waiting thread offers its core to others between looks
-IDLE_LOOKS = EAGER_LOOKS + 8_000  # some milliseconds, so that a helper stays awake through the Python between steps
+IDLE_LOOKS = EAGER_LOOKS + 1_000  # some hundreds of microseconds, after which an idle helper goes to sleep
 PART = ir.FunctionType(ir.VoidType(), [Index, Index])  # takes the part's number, and the address of the shared data
 
 
