@@ -8,7 +8,7 @@ import torch
 from inflight.kernels.backends import choose_kernels
 from inflight.kernels.cpu.primitives.jobs import Grouping, MatrixJob, NormJob, Projection, encode
 from inflight.kernels.cpu.primitives.tile import COLUMNS
-from inflight.kernels.cpu.products.linear import READING_ROWS, _cost_of_groups, _share_of_all, _share_of_group
+from inflight.kernels.cpu.products.shares import READING_ROWS, cost_of_groups, share_of_all, share_of_group
 from inflight.kernels.cpu.products.panel import PANEL_ROWS
 from inflight.kernels.interface import Linear
 
@@ -18,15 +18,15 @@ LLAMA_8B = (4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)  # a layer's
 
 @numba.njit
 def dense_tiles(part, parts, rows, job):
-    group = _share_of_all(part, parts, rows, job)
+    group = share_of_all(part, parts, rows, job)
     return group.end_task - group.first_task
 
 
 @numba.njit
 def expert_tiles(part, parts, job):
-    tiles, cost, spent = [], _cost_of_groups(job), 0
+    tiles, cost, spent = [], cost_of_groups(job), 0
     for number in range(job.matrices):
-        group, spent = _share_of_group(part, parts, job, number, cost, spent)
+        group, spent = share_of_group(part, parts, job, number, cost, spent)
         tiles.append(group.end_task - group.first_task)
     return tiles
 

@@ -35,7 +35,7 @@ from inflight.kernels.cpu.primitives.pointers import (
     prefetch,
     take_ticket,
 )
-from inflight.kernels.cpu.primitives.rows import narrow, scale_row
+from inflight.kernels.cpu.primitives.rows import fetch_row, narrow, scale_row
 from inflight.kernels.cpu.primitives.simd import (
     Vector,
     fma,
@@ -53,7 +53,8 @@ from inflight.kernels.cpu.primitives.tile import COLUMNS, ROWS, TILE_SIZE, VECTO
 SEGMENT = 128
 PRODUCT_BITS = 31 - math.log2(SEGMENT)  # so that a segment's sum fits 32 bits
 SCALE_ROWS = SCALES * SEGMENT
-LOOKAHEAD = SEGMENT // LANES  # panels
+PANELS = SEGMENT // LANES
+LOOKAHEAD = VECTORS  # panels: near enough that they stay in the L1 cache
 RUNS, LONGEST_RUN = 16, 32  # of tasks: how many a thread takes, and how long one is at most
 HEAD_ROWS, SEGMENT_ROWS, LANE_ROWS = ROWS * MAX_HEAD_DIM, ROWS * SEGMENT, ROWS * LANES
 Planned = tuple[NDArray[np.int64], NDArray[np.int64]]
@@ -88,7 +89,7 @@ def _plan(
     panel_stride: int,
     shelf_stride: int,
 ) -> Planned:
-    per_block, padding = ceil_div(block_size, LANES), LOOKAHEAD  # tiles and fetches may pass a sequence's end
+    per_block, padding = ceil_div(block_size, LANES), PANELS  # tiles and fetches may pass a sequence's end
     row_starts = query_starts.astype(np.int64) * rows_per_token
     tile_count = offset_count = 0
     for sequence in range(len(lengths)):
@@ -171,12 +172,15 @@ def attend_tiles(part: int, parts: int, counter: Pointer, job: Attending, paging
             firsts[row] = lane_of(max(position + 1 - job.window, 0), block_size) if job.window else 0
             ends[row] = lane_of(position if job.causal else length - 1, block_size) + 1
             places[row] = (token * heads + head) * value_dim
+            fetch_row(at(result, places[row]), value_dim)
             sinks[row] = pointer(job.sinks, np.float32)[head] * LOG2_E if job.sinks else -np.inf
         queries = Queries(rows, head_dim, value_dim, values, scales, softcap, firsts, ends, sinks)
         own_cache = moved(cache, (job.layer * kv_heads + kv_head) * paging.head_stride)
         next_head, next_index = divmod(ticket + ((ticket + 1) % run > 0 and ticket + 1 < tasks), paging.tile_count)
-        offsets, next_start = pointer(paging.offsets, np.int64), pointer(paging.tiles, np.int64)[4 * next_index + 2]
-        following = Following(at(offsets, next_start), (next_head - kv_head) * paging.head_stride)
+        offsets, next_task = pointer(paging.offsets, np.int64), at(pointer(paging.tiles, np.int64), 4 * next_index)
+        for row in range(next_task[0], next_task[0] + next_task[1]):
+            fetch_row(at(qkv, row // group * job.width + (next_head * group + row % group) * head_dim), head_dim)
+        following = Following(at(offsets, next_task[2]), (next_head - kv_head) * paging.head_stride)
         _attend(queries, own_cache, at(offsets, start), following, mixed, totals)
         for row in range(rows):
             factor = np.float32(1) / total(load(totals, row * LANES))
@@ -201,11 +205,11 @@ def _attend(
         store(highest, row * LANES, splat(queries.sinks[row]))
         for column in range(0, ceil_div(queries.value_dim, COLUMNS) * COLUMNS, LANES):
             store(mixed, row * MAX_HEAD_DIM + column, splat(0))
-    end, ahead = ceil_div(queries.ends[rows - 1], LANES) * LANES, on_stack(LOOKAHEAD, np.int64)
+    end, ahead = ceil_div(queries.ends[rows - 1], LANES) * LANES, on_stack(PANELS, np.int64)
     for lane in range(queries.firsts[0] // SEGMENT * SEGMENT, end, SEGMENT):
-        for index in range(LOOKAHEAD):
-            panel = (lane + SEGMENT) // LANES + index
-            beyond = min(panel - end // LANES, LOOKAHEAD - 1)
+        for index in range(PANELS):
+            panel = lane // LANES + LOOKAHEAD + index
+            beyond = min(panel - end // LANES, PANELS - 1)
             ahead[index] = offsets[panel] if beyond < 0 else following.panels[beyond] + following.shift
         segment = Segment(cache, at(offsets, lane // LANES), ahead, lane, min(SEGMENT, end - lane), scales)
         _score(queries, segment, scores, peaks)

@@ -25,18 +25,10 @@ def emit_load(builder: Any, start: Any, kind: Any, index: int = 0) -> Any:
     return builder.load(builder.gep(builder.bitcast(start, kind.as_pointer()), [I32(index)]), align=1)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    """Into the L2 cache, which can have more misses pending than L1."""
-    read, second_level, data = I32(0), I32(2), I32(1)
-    call(
-        builder,
-        "llvm.prefetch.p0",
-        ir.VoidType(),
-        builder.bitcast(address, cgutils.voidptr_t),
-        read,
-        second_level,
-        data,
-    )
+def emit_prefetch(builder: Any, address: Any, level: int = 2) -> None:
+    """Into that level of the cache. The second can have more misses pending than the first."""
+    read, locality, data = I32(0), I32(4 - level), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, cgutils.voidptr_t), read, locality, data)
 
 
 @intrinsic
@@ -101,7 +93,7 @@ def on_stack(typing: Any, count: Any, element: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, start: Any) -> Any:
-    return types.void(start), lambda context, builder, _, args: emit_prefetch(builder, args[0])
+    return types.void(start), lambda context, builder, _, args: emit_prefetch(builder, args[0], 1)
 
 
 @intrinsic

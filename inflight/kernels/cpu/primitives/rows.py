@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from inflight.kernels.cpu.primitives.functions import absolute
-from inflight.kernels.cpu.primitives.jit import LANES, helper, inlined
+from inflight.kernels.cpu.primitives.jit import CACHE_LINE, LANES, helper, inlined
 from inflight.kernels.cpu.primitives.jobs import NormJob
-from inflight.kernels.cpu.primitives.pointers import Pointer, at, per_word, pointer
+from inflight.kernels.cpu.primitives.pointers import Pointer, at, per_word, pointer, prefetch
 from inflight.kernels.cpu.primitives.simd import (
     Vector,
     fma,
@@ -40,6 +40,12 @@ def store_until(start: Pointer, index: int, end: int, values: Vector) -> None:
         store(start, index, values)
     else:
         store_some(at(start, index), end - index, values)
+
+
+@inlined
+def fetch_row(row: Pointer, width: int) -> None:
+    for index in range(0, width, CACHE_LINE // 4 * per_word(row)):
+        prefetch(at(row, index))
 
 
 @inlined

@@ -48,6 +48,14 @@ class Tile:
             word = self.word(row, depth)
             for cell, vector in zip(self.sums[row], vectors, strict=True):
                 self.add_product(cell, word, vector)
+            self._end_row(row)
+
+    def _end_row(self, row: int) -> None:
+        """A barrier with no instructions. Without it LLVM loads every row's word first, and then has to spill sums."""
+        if LANES == 16:
+            kind = ir.FunctionType(self.kind, [self.kind])
+            for cell in self.sums[row]:
+                self.builder.store(self.builder.asm(kind, "", "=v,0", [self.builder.load(cell)], True), cell)
 
     def add_product(self, cell: Any, left: Any, right: Any) -> None:
         builder, sums = self.builder, self.builder.load(cell)
@@ -167,7 +175,7 @@ def multiply_tile(
                 right_at, ahead_at = _emit_walk(builder, right, run.index), _emit_walk(builder, ahead, run.index)
                 with cgutils.for_range(builder, steps) as step:
                     for address in ahead_at(step.index)[:: CACHE_LINE // (2 * LANES) if widens else 1]:
-                        emit_prefetch(builder, address)
+                        emit_prefetch(builder, address, 1)
                     vectors = [load(address) for address in right_at(step.index)]
                     tile.add_word(builder.add(builder.mul(run.index, steps), step.index), vectors)
             tile.store(sums)

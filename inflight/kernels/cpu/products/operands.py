@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 
 from inflight.kernels.cpu.primitives.jit import LANES, helper, inlined, kernel
 from inflight.kernels.cpu.primitives.jobs import Normalization, Projection, Scaling, Scratch
-from inflight.kernels.cpu.primitives.pointers import Pointer, at, per_word, pointer, start_of
-from inflight.kernels.cpu.primitives.rows import load_until, narrow, narrow_to, normalize, row_peak, store_until
+from inflight.kernels.cpu.primitives.pointers import Pointer, at, on_stack, per_word, pointer, start_of
+from inflight.kernels.cpu.primitives.rows import fetch_row, load_until, narrow, narrow_to, normalize, row_peak, store_until
 from inflight.kernels.cpu.primitives.simd import hadamard, load, store
 from inflight.kernels.cpu.primitives.threads import share
 from inflight.kernels.cpu.products.panel import row_surplus
@@ -44,6 +44,7 @@ def prepare_rows(part: int, parts: int, rows: int, job: Projection, scratch: Scr
     ready = pointer(scratch.private + part * scratch.private_bytes, np.float32)
     for row in range(*share(rows, part, parts)):
         values, result = at(pointer(job.x, np.float32), row * width), at(operands, row * stride)
+        fetch_row(result, stride)
         if job.delta:
             added = at(pointer(job.delta, np.float32), row * width)
             for index in range(0, width, LANES):
@@ -75,15 +76,26 @@ def rotate(rows: NDArray[np.float32]) -> None:
 
 @inlined
 def pad_and_rotate(result: Pointer, row: Pointer, width: int, depth: int, rotate: bool) -> None:
-    for group in range(0, depth, ROTATION):
+    whole = width // ROTATION * ROTATION
+    for group in range(0, whole, ROTATION):  # apart from the rest, so that a group stays in registers
+        _rotate_group(at(result, group), at(row, group), ROTATION, rotate)
+    for group in range(whole, depth, ROTATION):
+        _rotate_group(at(result, group), at(row, group), width - group, rotate)
+
+
+@inlined
+def _rotate_group(result: Pointer, row: Pointer, width: int, rotate: bool) -> None:
+    group = on_stack(ROTATION, np.float32)
+    for index in range(0, ROTATION, LANES):
+        values = load_until(row, index, width)
+        store(group, index, hadamard(values) if rotate else values)
+    half = LANES
+    while rotate and half < ROTATION:
         for index in range(0, ROTATION, LANES):
-            values = load_until(row, group + index, width)
-            store(result, group + index, hadamard(values) if rotate else values)
-        half = LANES
-        while rotate and half < ROTATION:
-            for index in range(0, ROTATION, LANES):
-                if not index & half:
-                    low, high = load(result, group + index), load(result, group + index + half)
-                    store(result, group + index, low + high)
-                    store(result, group + index + half, low - high)
-            half *= 2
+            if not index & half:
+                low, high = load(group, index), load(group, index + half)
+                store(group, index, low + high)
+                store(group, index + half, low - high)
+        half *= 2
+    for index in range(0, ROTATION, LANES):
+        store(result, index, load(group, index))

@@ -63,11 +63,11 @@ class Panel(NamedTuple):
 
 
 @intrinsic
-def multiply_panel(typing: Any, sums: Any, rows: Any, panel: Any, first: Any, ahead: Any, ahead_bytes: Any) -> Any:
+def multiply_panel(typing: Any, sums: Any, rows: Any, panel: Any, first: Any, ahead: Any, ahead_stride: Any) -> Any:
     """sums[rows, COLUMNS] = rows @ panel.
 
     A panel's first tile fetches the weights just ahead of it. Later ones find them in the processor's cache, and keep
-    memory busy by fetching `ahead_bytes` from the address `ahead`.
+    memory busy by fetching `ahead_stride` bytes a step from the address `ahead`.
     """
     left_type, stored_type = rows[0].dtype, panel[0].dtype
 
@@ -109,12 +109,11 @@ def row_surplus(typing: Any, row: Any, width: Any) -> Any:
 class _Loop:
     def __init__(self, builder: Any, args: Any, ten_bits: bool) -> None:
         self.builder, self.ten_bits = builder, ten_bits
-        self.sums, rows, panel, _, self.ahead, ahead_bytes = args
+        self.sums, rows, panel, _, self.ahead, self.ahead_stride = args
         self.rows, self.panel = (
             OperandRows(*cgutils.unpack_tuple(builder, rows)),
             Panel(*cgutils.unpack_tuple(builder, panel)),
         )
-        self.ahead_stride = builder.udiv(ahead_bytes, self.panel.steps)
         self.bytewise = self.panel.stored.type.pointee == BYTE_PAIRS.element
         widens = self.bytewise and self.rows.start.type.pointee == PAIRS.element
         self.step_bytes = STEP_VECTORS * (TEN_BITS.itemsize // 4 if ten_bits else 2 * LANES if widens else 4 * LANES)
