@@ -96,13 +96,13 @@ def _copy(target: Pointer, source: Pointer, count: int) -> None:
 def _prepare(result: Pointer, ring: Pointer, position: int, head: int, job: Recurring, step: StateStep) -> None:
     """A token's query, key and values, and then each value head's strength and decay."""
     channels, width, key_dim = step.channels, step.channels + 2 * step.group, step.key_dim
-    for tap in range(step.taps):
-        given = at(ring, (position + 1 - step.taps + tap) % step.ring * width)
-        weights = at(pointer(job.convolution, np.float32), (head * step.taps + tap) * channels)
-        for index in range(0, channels, LANES):
-            sums = load_until(result, index, channels) if tap else splat(0)
-            sums = fma(load_until(given, index, channels), load_until(weights, index, channels), sums)
-            store_until(result, index, channels, activate(sums, SILU) if tap == step.taps - 1 else sums)
+    oldest, weights = (position + 1 - step.taps) % step.ring, at(pointer(job.convolution, np.float32), head * step.taps * channels)
+    for index in range(0, channels, LANES):
+        sums, place = splat(0), oldest
+        for tap in range(step.taps):
+            given, place = at(ring, place * width), place + 1 if place + 1 < step.ring else 0
+            sums = fma(load_until(given, index, channels), load_until(at(weights, tap * channels), index, channels), sums)
+        store_until(result, index, channels, activate(sums, SILU))
     for start in range(0, 2 * key_dim, key_dim):
         squares = (sum_of_squares(at(result, start), key_dim, 0.0) + UNIT_EPS) * (1 if start else key_dim)
         scale_row(at(result, start), at(result, start), key_dim, 1 / math.sqrt(squares))
@@ -120,23 +120,27 @@ def _prepare(result: Pointer, ring: Pointer, position: int, head: int, job: Recu
 def _delta_rule(run: Pointer, tokens: int, cell: Pointer, keeps: bool, step: StateStep) -> None:
     """Replace each token's values by what it reads. Unless it `keeps` them, the matrices stay as they were."""
     key_dim, value_dim, spare = step.key_dim, step.value_dim, on_stack(STRIP_ROOM, np.float32)
+    width = step.channels + 2 * step.group
     for index in range(step.group):
         for column in range(0, value_dim, LANES):
             strip = at(cell, (index * step.row + column) * key_dim)
             target, following = strip if keeps else spare, at(strip, key_dim * LANES)
+            recalled = _recall(strip, at(run, key_dim), key_dim)
             for token in range(tokens):
-                query = at(run, token * (step.channels + 2 * step.group))
+                query, next_key = at(run, token * width), at(run, min(token + 1, tokens - 1) * width + key_dim)
                 key, values = at(query, key_dim), at(query, 2 * key_dim + index * value_dim)
                 strength, decay = query[step.channels + index], query[step.channels + step.group + index]
-                correction = (load_until(values, column, value_dim) - _recall(strip, key, key_dim) * decay) * strength
-                a = b = c = d = splat(0)  # four sums in turn, which hides their latency
+                correction = (load_until(values, column, value_dim) - recalled * decay) * strength
+                a = b = c = d = e = f = g = h = splat(0)  # four sums in turn, twice, which hides their latency
                 for row in range(key_dim):
-                    prefetch(at(following, row * LANES))
+                    if not token:
+                        prefetch(at(following, row * LANES))
                     updated = fma(correction, key[row], load(strip, row * LANES) * decay)
                     store(target, row * LANES, updated)
                     a, b, c, d = b, c, d, fma(updated, query[row], a)
+                    e, f, g, h = f, g, h, fma(updated, next_key[row], e)  # the next `_recall`, bit for bit
                 store_until(values, column, value_dim, a + b + c + d)
-                strip = target
+                strip, recalled = target, e + f + g + h
 
 
 @inlined

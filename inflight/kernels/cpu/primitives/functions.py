@@ -2,15 +2,15 @@
 
 import math
 
+import numpy as np
+
 from inflight.kernels.cpu.primitives.jit import inlined
-from inflight.kernels.cpu.primitives.simd import ROUNDER, Vector, fma, if_at_least, maximum, splat, times_power_of_two
+from inflight.kernels.cpu.primitives.simd import Vector, floor, fma, if_at_least, maximum, splat, times_power_of_two
 from inflight.kernels.interface import CLAMP, SLOPE
 
 LOG2_E = math.log2(math.e)
 SMALLEST_POWER = -64  # anything less counts as zero, which also keeps products clear of slow subnormal numbers
-# Highest power first: the Taylor series of 2^x, and formula 7.1.26 of Abramowitz and Stegun for erf.
-EXP2_SERIES = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
-ROUGH_SERIES = EXP2_SERIES[2:]
+# Highest power first: formula 7.1.26 of Abramowitz and Stegun, for erf.
 ERFC_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
 ERFC_RATE = 0.3275911
 SILU, GELU, GELU_TANH, SIGMOID, CLAMPED_SILU = 1, 2, 3, 4, 5
@@ -24,6 +24,15 @@ ACTIVATION_CODES = {
 }
 
 
+def _exp2_series(degree: int) -> tuple[float, ...]:
+    """A polynomial near 2^x from 0 to 1, and exactly 1 at 0. Chebyshev's points spread its error evenly."""
+    x = (np.polynomial.chebyshev.chebpts1(64) + 1) / 2
+    return *map(float, np.polyfit(x, (2**x - 1) / x, degree - 1, w=x / 2**x)), 1.0
+
+
+EXP2_SERIES, ROUGH_SERIES = _exp2_series(5), _exp2_series(3)
+
+
 @inlined
 def polynomial(x: Vector, coefficients: tuple[float, ...]) -> Vector:
     result = splat(coefficients[0])
@@ -34,12 +43,10 @@ def polynomial(x: Vector, coefficients: tuple[float, ...]) -> Vector:
 
 @inlined
 def exp2(x: Vector, rough: bool = False) -> Vector:
-    """2^x for x up to 127; if `rough`, to 14 bits. Exactly 0 for NaN and below SMALLEST_POWER."""
-    rounded = x + ROUNDER
-    fraction = x - (rounded - ROUNDER)
-    power = times_power_of_two(
-        polynomial(fraction, ROUGH_SERIES) if rough else polynomial(fraction, EXP2_SERIES), rounded
-    )
+    """2^x for x up to 127; if `rough`, to 13 bits. Exactly 0 for NaN and below SMALLEST_POWER."""
+    whole = floor(x)
+    fraction = polynomial(x - whole, ROUGH_SERIES) if rough else polynomial(x - whole, EXP2_SERIES)
+    power = times_power_of_two(fraction, whole)
     return if_at_least(x, SMALLEST_POWER, power, 0)
 
 

@@ -21,8 +21,9 @@ LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4  # 32-b
 REGISTERS = 32 if FEATURES & {"avx512bw", "neon"} else 16
 CACHE_LINE = 64
 BYTE_PRODUCTS = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES  # four byte products a lane at once
+ZEN = (numba.config.CPU_NAME or get_host_cpu_name()).startswith("znver")
 # From Zen 4 on, half of the vector units can only add. Trading one product in two for two sums puts them to work.
-CROSSED = "avx512vnni" in FEATURES and (numba.config.CPU_NAME or get_host_cpu_name()).startswith("znver")
+CROSSED = "avx512vnni" in FEATURES and ZEN
 
 # Numba notices edits to a kernel's own file only, so the cache is keyed on all of kernels/cpu/.
 _SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))

@@ -12,6 +12,8 @@ from numba.extending import intrinsic
 
 Pointer = Any  # indexed like an array, without bounds
 I32 = ir.IntType(32)
+# Where a prefetch puts its line. The second level of the cache can have more misses pending than the first.
+PASSING, SECOND_LEVEL, FIRST_LEVEL = 0, 2, 3
 
 
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
@@ -25,10 +27,9 @@ def emit_load(builder: Any, start: Any, kind: Any, index: int = 0) -> Any:
     return builder.load(builder.gep(builder.bitcast(start, kind.as_pointer()), [I32(index)]), align=1)
 
 
-def emit_prefetch(builder: Any, address: Any, level: int = 2) -> None:
-    """Into that level of the cache. The second can have more misses pending than the first."""
-    read, locality, data = I32(0), I32(4 - level), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, cgutils.voidptr_t), read, locality, data)
+def emit_prefetch(builder: Any, address: Any, locality: int) -> None:
+    read, data = I32(0), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, cgutils.voidptr_t), read, I32(locality), data)
 
 
 @intrinsic
@@ -93,7 +94,7 @@ def on_stack(typing: Any, count: Any, element: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, start: Any) -> Any:
-    return types.void(start), lambda context, builder, _, args: emit_prefetch(builder, args[0], 1)
+    return types.void(start), lambda context, builder, _, args: emit_prefetch(builder, args[0], FIRST_LEVEL)
 
 
 @intrinsic

@@ -95,14 +95,23 @@ def if_at_least(typing: Any, value: Any, bound: Any, then: Any, otherwise: Any) 
 
 
 @intrinsic
-def times_power_of_two(typing: Any, value: Any, rounded: Any) -> Any:
-    """value * 2^n, where `rounded` is n + ROUNDER."""
+def floor(typing: Any, values: Any) -> Any:
+    return _lanewise(lambda builder, values: call(builder, f"llvm.floor.v{LANES}f32", FLOATS, values), values)
 
-    def emit(builder: Any, value: Any, rounded: Any) -> Any:
-        exponent = builder.shl(builder.bitcast(rounded, INTS), INTS([23] * LANES))
+
+@intrinsic
+def times_power_of_two(typing: Any, value: Any, power: Any) -> Any:
+    """value * 2^power, for a whole power that leaves a normal number."""
+
+    def emit(builder: Any, value: Any, power: Any) -> Any:
+        if LANES == 16:
+            every_lane, usual_rounding = ir.IntType(16)(-1), I32(4)
+            return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, value, power, value, every_lane, usual_rounding)
+        whole = builder.bitcast(builder.fadd(power, FLOATS([ROUNDER] * LANES)), INTS)
+        exponent = builder.shl(whole, INTS([23] * LANES))
         return builder.bitcast(builder.add(builder.bitcast(value, INTS), exponent), FLOATS)
 
-    return _lanewise(emit, value, rounded)
+    return _lanewise(emit, value, power)
 
 
 def emit_swap(builder: Any, values: Any, distance: int) -> Any:

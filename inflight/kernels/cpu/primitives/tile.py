@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from inflight.kernels.cpu.primitives.jit import CACHE_LINE, FEATURES, LANES, REGISTERS
-from inflight.kernels.cpu.primitives.pointers import I32, Pointer, call, emit_load, emit_prefetch
+from inflight.kernels.cpu.primitives.pointers import FIRST_LEVEL, I32, Pointer, call, emit_load, emit_prefetch
 from inflight.kernels.cpu.primitives.simd import FLOATS, INTS, emit_fma, emit_splat
 
 # The sums take three quarters of the registers; the rest hold the right side's vectors and the broadcast word.
@@ -175,7 +175,7 @@ def multiply_tile(
                 right_at, ahead_at = _emit_walk(builder, right, run.index), _emit_walk(builder, ahead, run.index)
                 with cgutils.for_range(builder, steps) as step:
                     for address in ahead_at(step.index)[:: CACHE_LINE // (2 * LANES) if widens else 1]:
-                        emit_prefetch(builder, address, 1)
+                        emit_prefetch(builder, address, FIRST_LEVEL)
                     vectors = [load(address) for address in right_at(step.index)]
                     tile.add_word(builder.add(builder.mul(run.index, steps), step.index), vectors)
             tile.store(sums)

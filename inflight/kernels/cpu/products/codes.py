@@ -5,7 +5,7 @@ one exact sum, and all that follows is as in `panel.py`.
 
 A panel is a run of groups. Each has COLUMNS scales as int16, then as many zeros as bytes if its codes are integers, and
 then its codes. Rows of int16 meet `level * UNIT * scale / 2^15`, rounded. Rows of bytes, which only the weights of
-`--quantization int4` see, meet `code * scale - zero`.
+`--quantization int4` see, meet `(code - zero) * scale`. There a scale is the low half of its zero's byte.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,7 @@ from inflight.kernels.cpu.primitives.tile import (
     emit_widened,
     for_each_height,
 )
-from inflight.kernels.cpu.products.panel import PANEL_ROWS, PREFETCH_BYTES, STEP_VECTORS
+from inflight.kernels.cpu.products.panel import PANEL_ROWS, PREFETCH_BYTES, STEP_VECTORS, STREAMING
 from inflight.kernels.quantized import BITS, FP4_LEVELS, Code
 
 UNITS: dict[Code, int] = {"int4": 2048, "int8": 128, "fp4": 4096, "fp8": 64}  # the largest level then fills an int16
@@ -75,7 +75,7 @@ class _CodedLoop:
         self.step_bytes = STEP_VECTORS * LANES * (4 if byte_rows else 2) * BITS[code] // 8
 
     def emit_tile(self, height: int) -> None:
-        builder, job, header = self.builder, self.job, (2 + self.has_zeros) * COLUMNS
+        builder, job, header = self.builder, self.job, (1 if self.byte_rows else 2 + self.has_zeros) * COLUMNS
         tile = Tile(builder, self._pointer(job.rows, BYTE if self.byte_rows else SHORT), job.stride, height)
 
         def begin() -> None:
@@ -87,8 +87,7 @@ class _CodedLoop:
         summing = tile.summing(self._pointer(job.sums), job.resumes, job.ends, begin)
         with summing, cgutils.for_range(builder, job.groups) as group:
             start = self._fetched(self._pointer(job.stored), builder.mul(group.index, group_bytes), header)
-            scales = [self._spread(start, SHORT, v, 2) for v in range(VECTORS)]
-            zeros = [self._zeros(start, v) if self.has_zeros else None for v in range(VECTORS)]
+            scales, zeros = zip(*(self._header(start, v) for v in range(VECTORS)), strict=True)
             with cgutils.for_range(builder, job.group_steps) as within:
                 offset = builder.add(builder.mul(within.index, Index(self.step_bytes)), Index(header))
                 codes = self._fetched(start, offset, self.step_bytes)
@@ -107,7 +106,7 @@ class _CodedLoop:
         """A pointer to so many bytes. As many are fetched from further on."""
         start = self.builder.gep(start, [offset])
         for line in range(0, size, CACHE_LINE):
-            emit_prefetch(self.builder, self.builder.gep(start, [Index(PREFETCH_BYTES + line)]))
+            emit_prefetch(self.builder, self.builder.gep(start, [Index(PREFETCH_BYTES + line)]), STREAMING)
         return start
 
     def _spread(self, start: Any, element: Any, index: int, times: int) -> Any:
@@ -116,10 +115,18 @@ class _CodedLoop:
         lanes = ir.VectorType(I32, LANES * times)([place // times for place in range(LANES * times)])
         return self.builder.shuffle_vector(values, values, lanes)
 
-    def _zeros(self, start: Any, v: int) -> Any:
+    def _header(self, start: Any, v: int) -> tuple[Any, Any]:
+        """The scales and zeros of one vector of columns."""
+        builder = self.builder
+        if self.byte_rows:
+            both = builder.bitcast(self._spread(start, BYTE, v, 4), PAIRS)
+            scales = builder.and_(both, _all(PAIRS, 15))
+            zeros = builder.and_(builder.lshr(both, _all(PAIRS, 4)), _all(PAIRS, 0x0F0F))
+            return scales, builder.bitcast(builder.mul(zeros, scales), BYTES)
+        scales = self._spread(start, SHORT, v, 2)
         if self.code == "int8":
-            return self.builder.zext(self._spread(start, BYTE, 2 * VECTORS + v, 2), PAIRS)
-        return self._spread(start, BYTE, 2 * VECTORS + v, 4)
+            return scales, builder.zext(self._spread(start, BYTE, 2 * VECTORS + v, 2), PAIRS)
+        return scales, self._spread(start, BYTE, 2 * VECTORS + v, 4) if self.has_zeros else None
 
     def _widened(self, codes: Any, word: int, v: int, scales: Any, zeros: Any) -> Any:
         """One of a step's two words, for one vector of columns."""

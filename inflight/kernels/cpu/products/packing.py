@@ -122,7 +122,7 @@ def _coded_for_int16(weight: Quantized) -> Panels:
         codes = _in_nibbles(weight.codes.unflatten(1, (-1, 2, 2)).transpose(2, 3).flatten(1))
     else:
         codes = _in_words(weight.codes, torch.int16)
-    return Panels(_in_groups(scales, zeros, codes), steps, _surplus(widened.flatten(1).short()))
+    return Panels(_in_groups(codes, scales.short(), zeros), steps, _surplus(widened.flatten(1).short()))
 
 
 def _coded_for_bytes(rows: Tensor) -> Panels:
@@ -130,7 +130,7 @@ def _coded_for_bytes(rows: Tensor) -> Panels:
     steps = (rows.abs().amax(dim=1, keepdim=True) / 119).clamp_(min=1e-20)
     weight = round_to_int4(rows.div_(steps), INT4_GROUP, lambda scales: scales.add_(0.2).round_().clamp_(min=1))
     sums = weight.codes.unflatten(1, (-1, INT4_GROUP)).sum(dim=2, dtype=torch.int16) - INT4_GROUP * weight.zeros.short()
-    stored = _in_groups(weight.scales, weight.zeros * weight.scales.byte(), _in_nibbles(weight.codes))
+    stored = _in_groups(_in_nibbles(weight.codes), weight.zeros << 4 | weight.scales.byte(), None)
     return Panels(stored, steps, BYTE_OFFSET * (sums * weight.scales).sum(dim=1).int())
 
 
@@ -145,8 +145,8 @@ def _in_nibbles(codes: Tensor) -> Tensor:
     return torch.bitwise_or(low, high << 4)
 
 
-def _in_groups(scales: Tensor, zeros: Tensor | None, codes: Tensor) -> NDArray[Any]:
-    headers = [_in_words(each, each.dtype).view(torch.uint8) for each in (scales.short(), zeros) if each is not None]
+def _in_groups(codes: Tensor, scales: Tensor, zeros: Tensor | None) -> NDArray[Any]:
+    headers = [_in_words(each, each.dtype).view(torch.uint8) for each in (scales, zeros) if each is not None]
     return torch.cat([*headers, codes.view(len(codes), scales.shape[1], -1)], dim=2).numpy()
 
 

@@ -17,8 +17,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from inflight.kernels.cpu.primitives.jit import CACHE_LINE, CROSSED, LANES
-from inflight.kernels.cpu.primitives.pointers import I32, Pointer, call, emit_load, emit_prefetch
+from inflight.kernels.cpu.primitives.jit import CACHE_LINE, CROSSED, LANES, ZEN
+from inflight.kernels.cpu.primitives.pointers import I32, PASSING, SECOND_LEVEL, Pointer, call, emit_load, emit_prefetch
 from inflight.kernels.cpu.primitives.simd import INTS, emit_splat, emit_swap
 from inflight.kernels.cpu.primitives.tile import (
     BYTE_PAIRS,
@@ -37,6 +37,8 @@ PANEL_ROWS = ROWS - 1 if CROSSED else ROWS  # crossing holds two words' vectors 
 STEP_VECTORS = 2 * VECTORS
 CROSSED_VECTORS = 3 * CROSSED  # of VECTORS. With all of them, the units that can multiply would be idle at times
 PREFETCH_BYTES = 4096  # enough to cover the latency of memory
+# Zen keeps passing lines out of its L3 cache, which then still holds the interpreter after a step's weights.
+STREAMING = PASSING if ZEN else SECOND_LEVEL
 AHEAD_BYTES = STEP_VECTORS * LANES  # the most that a later tile prefetches in a step; the processor drops more
 # Four vectors of 10-bit weights. Each word holds a weight of the first or second vector above the top six bits of one
 # of the third or fourth; the tails hold the last four bits of those two.
@@ -133,13 +135,13 @@ class _Loop:
 
     def fetch_own(self, step: Any) -> None:
         for offset in range(0, self.step_bytes, CACHE_LINE):
-            emit_prefetch(self.builder, self.builder.gep(self._stored(step), [Index(PREFETCH_BYTES + offset)]))
+            emit_prefetch(self.builder, self.builder.gep(self._stored(step), [Index(PREFETCH_BYTES + offset)]), STREAMING)
 
     def fetch_ahead(self, step: Any) -> None:
         builder = self.builder
         start = builder.inttoptr(builder.add(self.ahead, builder.mul(step, self.ahead_stride)), cgutils.voidptr_t)
         for offset in range(0, AHEAD_BYTES, CACHE_LINE):
-            emit_prefetch(builder, builder.gep(start, [Index(offset)]))
+            emit_prefetch(builder, builder.gep(start, [Index(offset)]), SECOND_LEVEL)
 
     def _start_below_zero(self, tile: Tile, vectors: int) -> None:
         builder = self.builder
