@@ -13,8 +13,8 @@ from torch import Tensor
 
 from inflight.errors import InflightError
 from inflight.kernels.batch import Batch
-from inflight.kernels.cpu.attention.attend import plan_tiles
 from inflight.kernels.cpu.attention.cache import MAX_HEAD_DIM, PanelCache, block_shape
+from inflight.kernels.cpu.attention.plan import plan_tiles
 from inflight.kernels.cpu.logprobs import score_rows
 from inflight.kernels.cpu.primitives.jit import address_of
 from inflight.kernels.cpu.primitives.jobs import (
@@ -140,7 +140,7 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
 
     def plan(self, batch: Batch, cache: PanelCache, group: int = 0, window: int = 0) -> CpuPlan:
         shape, slots = cache.shape, batch.slots[group]
-        tiles, offsets = plan_tiles(batch, cache, group, window)
+        tasks, tiles, offsets = plan_tiles(batch, cache, group, window)
         paging = Paging(
             cache.address,
             cache.head_stride,
@@ -153,11 +153,12 @@ class CpuKernels(Kernels[PackedMatrix, PanelCache, CpuPlan]):
             shape.block_size,
             batch.positions.data_ptr(),
             slots.data_ptr(),
+            tasks.ctypes.data,
+            len(tasks) - 1,
             tiles.ctypes.data,
-            len(tiles),
             offsets.ctypes.data,
         )
-        plan = CpuPlan(shape, encode(paging), (batch, cache, tiles, offsets))
+        plan = CpuPlan(shape, encode(paging), (batch, cache, tasks, tiles, offsets))
         cache.clear_new_blocks(slots.numpy(), plan.paging, self._team)
         return plan
 

@@ -96,12 +96,17 @@ def _copy(target: Pointer, source: Pointer, count: int) -> None:
 def _prepare(result: Pointer, ring: Pointer, position: int, head: int, job: Recurring, step: StateStep) -> None:
     """A token's query, key and values, and then each value head's strength and decay."""
     channels, width, key_dim = step.channels, step.channels + 2 * step.group, step.key_dim
-    oldest, weights = (position + 1 - step.taps) % step.ring, at(pointer(job.convolution, np.float32), head * step.taps * channels)
+    oldest, weights = (
+        (position + 1 - step.taps) % step.ring,
+        at(pointer(job.convolution, np.float32), head * step.taps * channels),
+    )
     for index in range(0, channels, LANES):
         sums, place = splat(0), oldest
         for tap in range(step.taps):
             given, place = at(ring, place * width), place + 1 if place + 1 < step.ring else 0
-            sums = fma(load_until(given, index, channels), load_until(at(weights, tap * channels), index, channels), sums)
+            sums = fma(
+                load_until(given, index, channels), load_until(at(weights, tap * channels), index, channels), sums
+            )
         store_until(result, index, channels, activate(sums, SILU))
     for start in range(0, 2 * key_dim, key_dim):
         squares = (sum_of_squares(at(result, start), key_dim, 0.0) + UNIT_EPS) * (1 if start else key_dim)

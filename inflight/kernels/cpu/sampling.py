@@ -60,10 +60,10 @@ def _first_largest(logits: Pointer, size: int) -> int:
 @helper
 def _list_candidates(logits: Pointer, size: int, top_k: int, listed: Pointer, ids: Pointer) -> int:
     """Copy out logits that include the `top_k` largest, and return how many."""
-    for token in range(size):
-        listed[token], ids[token] = logits[token], token
     groups = ceil_div(top_k, LANES) * LANES
     if groups * SHRINKAGE > size:
+        for token in range(size):
+            listed[token], ids[token] = logits[token], token
         return size
     # Each of `top_k` groups or more has a logit as large as the least of their maxima.
     negated = splat(-np.inf)
@@ -72,7 +72,7 @@ def _list_candidates(logits: Pointer, size: int, top_k: int, listed: Pointer, id
         for index in range(first, size, groups):
             maxima = maximum(load_until(logits, index, size, -np.inf), maxima)
         negated = maximum(0 - maxima, negated)
-    return _compact(listed, ids, size, -largest(negated))  # type: ignore[no-any-return]
+    return _compact(logits, listed, ids, size, -largest(negated), False)  # type: ignore[no-any-return]
 
 
 @helper
@@ -127,7 +127,7 @@ def _raise_cutoff(
             continue
         low, cutoff = bits[0], pivot[0]
         if kept * SHRINKAGE < size:
-            size = _compact(weights, ids, size, cutoff)
+            size = _compact(weights, weights, ids, size, cutoff, True)
     return cutoff, size
 
 
@@ -143,12 +143,12 @@ def _measure(weights: Pointer, size: int, cutoff: float) -> tuple[float, float]:
 
 
 @inlined
-def _compact(weights: Pointer, ids: Pointer, size: int, cutoff: float) -> int:
+def _compact(given: Pointer, weights: Pointer, ids: Pointer, size: int, cutoff: float, has_ids: bool) -> int:
     kept = 0
     for start in range(0, size, LANES):
-        if largest(if_at_least(load_until(weights, start, size), cutoff, 1, 0)):
+        if largest(if_at_least(load_until(given, start, size), cutoff, 1, 0)):
             for index in range(start, min(start + LANES, size)):
-                weight = weights[index]
-                weights[kept], ids[kept] = weight, ids[index]
+                weight = given[index]
+                weights[kept], ids[kept] = weight, ids[index] if has_ids else index
                 kept += weight >= cutoff
     return kept

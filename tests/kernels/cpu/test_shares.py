@@ -8,8 +8,8 @@ import torch
 from inflight.kernels.backends import choose_kernels
 from inflight.kernels.cpu.primitives.jobs import Grouping, MatrixJob, NormJob, Projection, encode
 from inflight.kernels.cpu.primitives.tile import COLUMNS
-from inflight.kernels.cpu.products.shares import READING_ROWS, cost_of_groups, share_of_all, share_of_group
 from inflight.kernels.cpu.products.panel import PANEL_ROWS
+from inflight.kernels.cpu.products.shares import READING_ROWS, cost_of_groups, share_of_all, share_of_group
 from inflight.kernels.interface import Linear
 
 THREADS = 8, 12, 16, 24, 32, 48, 64

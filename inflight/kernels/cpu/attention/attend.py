@@ -1,7 +1,6 @@
 """Paged attention, by one path for contexts and generation alike.
 
-A task is one tile of query rows (tokens times the query heads of one KV head) against its sequence's cache. Tasks go
-head by head, so what several of them read, such as a shared prefix, comes from memory once.
+Tasks go head by head, so what several of them read, such as a shared prefix, comes from memory once.
 The softmax is taken over fixed segments of absolute position, merged left to right, so chunking cannot change a bit.
 """
 
@@ -9,21 +8,18 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from inflight.kernels.batch import Batch
 from inflight.kernels.cpu.attention.cache import (
     MAX_HEAD_DIM,
     SCALES,
-    PanelCache,
     as_keys,
     keys_and_values,
     lane_of,
-    panel_offset,
     value_bits,
 )
+from inflight.kernels.cpu.attention.plan import PANELS, SEGMENT
 from inflight.kernels.cpu.primitives.functions import LOG2_E, exp2, tanh
-from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined, kernel
+from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined
 from inflight.kernels.cpu.primitives.jobs import Attending, Paging
 from inflight.kernels.cpu.primitives.pointers import (
     Pointer,
@@ -50,73 +46,15 @@ from inflight.kernels.cpu.primitives.simd import (
 )
 from inflight.kernels.cpu.primitives.tile import COLUMNS, ROWS, TILE_SIZE, VECTORS, Walk, multiply_tile
 
-SEGMENT = 128
 PRODUCT_BITS = 31 - math.log2(SEGMENT)  # so that a segment's sum fits 32 bits
 SCALE_ROWS = SCALES * SEGMENT
-PANELS = SEGMENT // LANES
 LOOKAHEAD = VECTORS  # panels: near enough that they stay in the L1 cache
 RUNS, LONGEST_RUN = 16, 32  # of tasks: how many a thread takes, and how long one is at most
 HEAD_ROWS, SEGMENT_ROWS, LANE_ROWS = ROWS * MAX_HEAD_DIM, ROWS * SEGMENT, ROWS * LANES
-Planned = tuple[NDArray[np.int64], NDArray[np.int64]]
-
-
-def plan_tiles(batch: Batch, cache: PanelCache, group: int, window: int) -> Planned:
-    """The `tiles` and `offsets` of a `Paging`."""
-    shape = cache.shape
-    planned: Planned = _plan(
-        batch.query_starts.numpy(),
-        batch.lengths.numpy(),
-        batch.seats.numpy(),
-        batch.block_tables[group].numpy(),
-        window,
-        shape.heads // shape.kv_heads,
-        shape.block_size,
-        cache.panel_stride,
-        cache.shelf_stride,
-    )
-    return planned
-
-
-@kernel
-def _plan(
-    query_starts: NDArray[np.int32],
-    lengths: NDArray[np.int32],
-    seats: NDArray[np.int32],
-    block_tables: NDArray[np.int32],
-    window: int,
-    rows_per_token: int,
-    block_size: int,
-    panel_stride: int,
-    shelf_stride: int,
-) -> Planned:
-    per_block, padding = ceil_div(block_size, LANES), PANELS  # tiles and fetches may pass a sequence's end
-    row_starts = query_starts.astype(np.int64) * rows_per_token
-    tile_count = offset_count = 0
-    for sequence in range(len(lengths)):
-        panels = ceil_div(lengths[sequence], block_size) * per_block
-        tile_count += ceil_div(row_starts[sequence + 1] - row_starts[sequence], ROWS)
-        offset_count += panels + padding
-    tiles, offsets = np.empty((tile_count, 4), np.int64), np.empty(offset_count, np.int64)
-    tile = start = 0
-    for sequence in range(len(lengths)):
-        panels, end_row = ceil_div(lengths[sequence], block_size) * per_block, row_starts[sequence + 1]
-        # A segment may begin behind the window, where the table is stale. The first live block is read there instead.
-        cached = lengths[sequence] - (query_starts[sequence + 1] - query_starts[sequence])
-        first_live = (cached + 1 - window) // block_size if window else 0
-        for index in range(panels + padding if panels else 0):
-            block, part = divmod(min(max(index, first_live * per_block), panels - 1), per_block)
-            panel = block_tables[seats[sequence], block] * per_block + part
-            offsets[start + index] = panel_offset(panel, panel_stride, shelf_stride)
-        for row in range(row_starts[sequence], end_row, ROWS):
-            tiles[tile, 0], tiles[tile, 1] = row, min(ROWS, end_row - row)
-            tiles[tile, 2], tiles[tile, 3] = start, lengths[sequence]
-            tile += 1
-        start += panels + padding
-    return tiles, offsets
 
 
 class Queries(NamedTuple):
-    """A task's rows."""
+    """A task's rows, or some of them, and what they have summed so far."""
 
     rows: int
     head_dim: int
@@ -126,7 +64,9 @@ class Queries(NamedTuple):
     softcap: np.float32  # likewise
     firsts: Pointer  # the first lane that each sees
     ends: Pointer  # and the lane after its last
-    sinks: Pointer  # as powers of two; minus infinity for none
+    highest: Pointer  # [rows, LANES]: the largest score
+    totals: Pointer  # [rows, LANES]: the softmax's numerators
+    mixed: Pointer  # [rows, MAX_HEAD_DIM]: the values, weighted by those
 
 
 class Segment(NamedTuple):
@@ -139,7 +79,7 @@ class Segment(NamedTuple):
 
 
 class Following(NamedTuple):
-    """Where the thread's next task begins. A task's last segment fetches that, since many have only one or two."""
+    """Where the thread will read next. A tile's last segment fetches that, since many have only one or two."""
 
     panels: Pointer
     shift: int  # from this head's cache to that task's
@@ -148,65 +88,108 @@ class Following(NamedTuple):
 @helper
 def attend_tiles(part: int, parts: int, counter: Pointer, job: Attending, paging: Paging, cache: Pointer) -> None:
     """Tasks differ in length, so each thread takes the next run of them that is free."""
-    qkv, result = pointer(job.qkv, np.float32), pointer(job.result, np.float32)
-    heads, kv_heads, head_dim, block_size = paging.heads, paging.kv_heads, paging.head_dim, paging.block_size
-    group, softcap = heads // kv_heads, np.float32(job.softcap * LOG2_E)
-    values, scales = on_stack(HEAD_ROWS, as_keys(cache)), on_stack(ROWS, np.float32)
-    firsts, ends, places = on_stack(ROWS, np.int64), on_stack(ROWS, np.int64), on_stack(ROWS, np.int64)
-    sinks, value_dim = on_stack(ROWS, np.float32), paging.latent or head_dim
-    mixed, totals = on_stack(HEAD_ROWS, np.float32), on_stack(LANE_ROWS, np.float32)
-    tasks, ticket = kv_heads * paging.tile_count, -1
+    tasks, ticket = paging.kv_heads * paging.task_count, -1
     run = max(1, min(tasks // (parts * RUNS), LONGEST_RUN))
     while True:
         ticket = ticket + 1 if (ticket + 1) % run else take_ticket(counter) * run
         if ticket >= tasks:
             return
-        kv_head, index = divmod(ticket, paging.tile_count)
-        task = at(pointer(paging.tiles, np.int64), 4 * index)
-        first_row, rows, start, length = task[0], task[1], task[2], task[3]
-        for row in range(rows):
-            token, head = (first_row + row) // group, kv_head * group + (first_row + row) % group
-            query = at(qkv, token * job.width + head * head_dim)
-            scales[row] = narrow(at(values, row * head_dim), query, head_dim) * job.scale * LOG2_E
-            position = pointer(paging.positions, np.int32)[token]
-            firsts[row] = lane_of(max(position + 1 - job.window, 0), block_size) if job.window else 0
-            ends[row] = lane_of(position if job.causal else length - 1, block_size) + 1
-            places[row] = (token * heads + head) * value_dim
-            fetch_row(at(result, places[row]), value_dim)
-            sinks[row] = pointer(job.sinks, np.float32)[head] * LOG2_E if job.sinks else -np.inf
-        queries = Queries(rows, head_dim, value_dim, values, scales, softcap, firsts, ends, sinks)
-        own_cache = moved(cache, (job.layer * kv_heads + kv_head) * paging.head_stride)
-        next_head, next_index = divmod(ticket + ((ticket + 1) % run > 0 and ticket + 1 < tasks), paging.tile_count)
-        offsets, next_task = pointer(paging.offsets, np.int64), at(pointer(paging.tiles, np.int64), 4 * next_index)
-        for row in range(next_task[0], next_task[0] + next_task[1]):
-            fetch_row(at(qkv, row // group * job.width + (next_head * group + row % group) * head_dim), head_dim)
-        following = Following(at(offsets, next_task[2]), (next_head - kv_head) * paging.head_stride)
-        _attend(queries, own_cache, at(offsets, start), following, mixed, totals)
-        for row in range(rows):
-            factor = np.float32(1) / total(load(totals, row * LANES))
-            scale_row(at(result, places[row]), at(mixed, row * MAX_HEAD_DIM), value_dim, factor)
+        _do_task(ticket, ticket + ((ticket + 1) % run > 0 and ticket + 1 < tasks), job, paging, cache)
 
 
 @inlined
-def _attend(
-    queries: Queries, cache: Pointer, offsets: Pointer, following: Following, mixed: Pointer, totals: Pointer
-) -> None:
-    """Each row's values, weighted by its softmax's numerators, into `mixed`; those numerators' sums into `totals`."""
-    rows = queries.rows
-    scores, weights = on_stack(SEGMENT_ROWS, np.float32), on_stack(SEGMENT_ROWS, as_keys(cache))
-    scales, peaks, highest = (
-        on_stack(SCALE_ROWS, np.float32),
-        on_stack(LANE_ROWS, np.float32),
-        on_stack(LANE_ROWS, np.float32),
+def _do_task(ticket: int, next_ticket: int, job: Attending, paging: Paging, cache: Pointer) -> None:
+    tasks, tiles, offsets = (
+        pointer(paging.tasks, np.int64),
+        pointer(paging.tiles, np.int64),
+        pointer(paging.offsets, np.int64),
     )
-    kept, added = on_stack(LANE_ROWS, np.float32), on_stack(LANE_ROWS, np.float32)
-    for row in range(rows):  # the sink is the first score
-        store(totals, row * LANES, splat(2 ** _weight_bits(cache) / LANES))
-        store(highest, row * LANES, splat(queries.sinks[row]))
-        for column in range(0, ceil_div(queries.value_dim, COLUMNS) * COLUMNS, LANES):
-            store(mixed, row * MAX_HEAD_DIM + column, splat(0))
-    end, ahead = ceil_div(queries.ends[rows - 1], LANES) * LANES, on_stack(PANELS, np.int64)
-    for lane in range(queries.firsts[0] // SEGMENT * SEGMENT, end, SEGMENT):
+    (head, task), (next_head, next_task) = divmod(ticket, paging.task_count), divmod(next_ticket, paging.task_count)
+    first_tile, shared, end_tile = tasks[2 * task], tasks[2 * task + 1], tasks[2 * task + 2]
+    first_row, next_tile = tiles[4 * first_tile], at(tiles, 4 * tasks[2 * next_task])
+    rows, places = tiles[4 * end_tile - 4] + tiles[4 * end_tile - 3] - first_row, on_stack(ROWS, np.int64)
+    queries = Queries(
+        rows,
+        paging.head_dim,
+        paging.latent or paging.head_dim,
+        on_stack(HEAD_ROWS, as_keys(cache)),
+        on_stack(ROWS, np.float32),
+        np.float32(job.softcap * LOG2_E),
+        on_stack(ROWS, np.int64),
+        on_stack(ROWS, np.int64),
+        on_stack(LANE_ROWS, np.float32),
+        on_stack(LANE_ROWS, np.float32),
+        on_stack(HEAD_ROWS, np.float32),
+    )
+    for index in range(first_tile, end_tile):
+        tile = at(tiles, 4 * index)
+        for row in range(tile[0], tile[0] + tile[1]):
+            token, query_head = _token_and_head(row, head, paging)
+            _begin(_some(queries, row - first_row, 1), token, query_head, tile[3], job, paging, cache)
+            places[row - first_row] = (token * paging.heads + query_head) * queries.value_dim
+            fetch_row(at(pointer(job.result, np.float32), places[row - first_row]), queries.value_dim)
+    for row in range(next_tile[0], next_tile[0] + next_tile[1]):
+        fetch_row(_query(*_token_and_head(row, next_head, paging), job, paging), paging.head_dim)
+    cache = moved(cache, (job.layer * paging.kv_heads + head) * paging.head_stride)
+    for index in range(first_tile - (shared > 0), end_tile):  # the shared lanes come first
+        tile, some, first, end = at(tiles, 4 * max(index, first_tile)), queries, 0, shared
+        if index >= first_tile:
+            some = _some(queries, tile[0] - first_row, tile[1])
+            first, end = max(shared, some.firsts[0] // SEGMENT * SEGMENT), some.ends[some.rows - 1]
+        following = Following(at(offsets, next_tile[2]), (next_head - head) * paging.head_stride)
+        if index + 1 < end_tile:
+            following = Following(at(offsets, tiles[4 * index + 6] + shared // LANES), 0)
+        _attend(some, cache, at(offsets, tile[2]), first, ceil_div(end, LANES) * LANES, following)
+    for row in range(rows):
+        result, factor = pointer(job.result, np.float32), np.float32(1) / total(load(queries.totals, row * LANES))
+        scale_row(at(result, places[row]), at(queries.mixed, row * MAX_HEAD_DIM), queries.value_dim, factor)
+
+
+@inlined
+def _token_and_head(row: int, kv_head: int, paging: Paging) -> tuple[int, int]:
+    group = paging.heads // paging.kv_heads
+    return row // group, kv_head * group + row % group
+
+
+@inlined
+def _query(token: int, head: int, job: Attending, paging: Paging) -> Pointer:
+    return at(pointer(job.qkv, np.float32), token * job.width + head * paging.head_dim)
+
+
+@inlined
+def _some(of: Queries, first: int, rows: int) -> Queries:
+    given = (
+        at(of.values, first * of.head_dim),
+        at(of.scales, first),
+        of.softcap,
+        at(of.firsts, first),
+        at(of.ends, first),
+    )
+    summed = at(of.highest, first * LANES), at(of.totals, first * LANES), at(of.mixed, first * MAX_HEAD_DIM)
+    return Queries(rows, of.head_dim, of.value_dim, *given + summed)
+
+
+@inlined
+def _begin(row: Queries, token: int, head: int, length: int, job: Attending, paging: Paging, cache: Pointer) -> None:
+    """The sink is the first score."""
+    row.scales[0] = narrow(row.values, _query(token, head, job, paging), row.head_dim) * job.scale * LOG2_E
+    position, block_size = pointer(paging.positions, np.int32)[token], paging.block_size
+    row.firsts[0] = lane_of(max(position + 1 - job.window, 0), block_size) if job.window else 0
+    row.ends[0] = lane_of(position if job.causal else length - 1, block_size) + 1
+    store(row.highest, 0, splat(pointer(job.sinks, np.float32)[head] * LOG2_E if job.sinks else -np.inf))
+    store(row.totals, 0, splat(2 ** _weight_bits(cache) / LANES))
+    for column in range(0, ceil_div(row.value_dim, COLUMNS) * COLUMNS, LANES):
+        store(row.mixed, column, splat(0))
+
+
+@inlined
+def _attend(queries: Queries, cache: Pointer, offsets: Pointer, first: int, end: int, following: Following) -> None:
+    """Add so many lanes of a sequence's cache to the rows' sums."""
+    rows, highest, totals, mixed = queries.rows, queries.highest, queries.totals, queries.mixed
+    scores, weights = on_stack(SEGMENT_ROWS, np.float32), on_stack(SEGMENT_ROWS, as_keys(cache))
+    scales, peaks = on_stack(SCALE_ROWS, np.float32), on_stack(LANE_ROWS, np.float32)
+    kept, added, ahead = on_stack(LANE_ROWS, np.float32), on_stack(LANE_ROWS, np.float32), on_stack(PANELS, np.int64)
+    for lane in range(first, end, SEGMENT):
         for index in range(PANELS):
             panel = lane // LANES + LOOKAHEAD + index
             beyond = min(panel - end // LANES, PANELS - 1)

@@ -171,8 +171,9 @@ class Paging(NamedTuple):
     block_size: int
     positions: Address
     slots: Address
+    tasks: Address  # [tasks + 1, 2]: the first tile, and the lanes that its tiles share
+    task_count: int
     tiles: Address  # [tiles, 4]: first query row, rows, the sequence's start in `offsets`, and its length
-    tile_count: int
     offsets: Address  # of each sequence's panels in the cache, the last one repeated for loops that look ahead
 
 

@@ -29,7 +29,15 @@ def emit_load(builder: Any, start: Any, kind: Any, index: int = 0) -> Any:
 
 def emit_prefetch(builder: Any, address: Any, locality: int) -> None:
     read, data = I32(0), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, cgutils.voidptr_t), read, I32(locality), data)
+    call(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        builder.bitcast(address, cgutils.voidptr_t),
+        read,
+        I32(locality),
+        data,
+    )
 
 
 @intrinsic

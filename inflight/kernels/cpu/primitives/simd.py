@@ -106,7 +106,9 @@ def times_power_of_two(typing: Any, value: Any, power: Any) -> Any:
     def emit(builder: Any, value: Any, power: Any) -> Any:
         if LANES == 16:
             every_lane, usual_rounding = ir.IntType(16)(-1), I32(4)
-            return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, value, power, value, every_lane, usual_rounding)
+            return call(
+                builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, value, power, value, every_lane, usual_rounding
+            )
         whole = builder.bitcast(builder.fadd(power, FLOATS([ROUNDER] * LANES)), INTS)
         exponent = builder.shl(whole, INTS([23] * LANES))
         return builder.bitcast(builder.add(builder.bitcast(value, INTS), exponent), FLOATS)

@@ -6,7 +6,15 @@ from numpy.typing import NDArray
 from inflight.kernels.cpu.primitives.jit import LANES, helper, inlined, kernel
 from inflight.kernels.cpu.primitives.jobs import Normalization, Projection, Scaling, Scratch
 from inflight.kernels.cpu.primitives.pointers import Pointer, at, on_stack, per_word, pointer, start_of
-from inflight.kernels.cpu.primitives.rows import fetch_row, load_until, narrow, narrow_to, normalize, row_peak, store_until
+from inflight.kernels.cpu.primitives.rows import (
+    fetch_row,
+    load_until,
+    narrow,
+    narrow_to,
+    normalize,
+    row_peak,
+    store_until,
+)
 from inflight.kernels.cpu.primitives.simd import hadamard, load, store
 from inflight.kernels.cpu.primitives.threads import share
 from inflight.kernels.cpu.products.panel import row_surplus
@@ -44,7 +52,8 @@ def prepare_rows(part: int, parts: int, rows: int, job: Projection, scratch: Scr
     ready = pointer(scratch.private + part * scratch.private_bytes, np.float32)
     for row in range(*share(rows, part, parts)):
         values, result = at(pointer(job.x, np.float32), row * width), at(operands, row * stride)
-        fetch_row(result, stride)
+        fetch_row(result, stride)  # another core may hold these lines
+        fetch_row(at(pointer(job.delta or job.x, np.float32), (row + 1) * width), width)
         if job.delta:
             added = at(pointer(job.delta, np.float32), row * width)
             for index in range(0, width, LANES):

@@ -135,7 +135,9 @@ class _Loop:
 
     def fetch_own(self, step: Any) -> None:
         for offset in range(0, self.step_bytes, CACHE_LINE):
-            emit_prefetch(self.builder, self.builder.gep(self._stored(step), [Index(PREFETCH_BYTES + offset)]), STREAMING)
+            emit_prefetch(
+                self.builder, self.builder.gep(self._stored(step), [Index(PREFETCH_BYTES + offset)]), STREAMING
+            )
 
     def fetch_ahead(self, step: Any) -> None:
         builder = self.builder
