@@ -25,6 +25,7 @@ STEPS = {
 
 
 def median_seconds(work) -> float:
+    work()  # which compiles the kernels
     times, end = [], time.perf_counter() + 2
     while (start := time.perf_counter()) < end:
         work()

@@ -2,15 +2,19 @@
 
 import gc
 import threading
+from dataclasses import replace
+from itertools import pairwise
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 
 from inflight.kernels.backends import choose_kernels
+from inflight.kernels.cpu.attention.plan import plan_tiles
 from inflight.kernels.interface import Attention, CacheShape, Draw, Linear
 from inflight.kernels.reference_checks import ReferenceChecks
-from inflight.kernels.synthetic import Span
+from inflight.kernels.synthetic import Span, SyntheticBatches
 
 MODES = {
     "float32": {"dtype": "float32"},
@@ -63,6 +67,26 @@ def test_attention_matches(checks, heads, kv_heads, head_dim, block_size, option
     assert checks.attention(shape, attention, spans) <= 1
 
 
+@pytest.mark.parametrize(("heads", "block_size"), [(2, 16), (6, 16), (4, 5), (2, 48)])
+def test_reading_a_shared_prefix_once_changes_no_bit(checks, heads, block_size):
+    kernels, shape = checks.kernels, CacheShape(layers=1, heads=heads, kv_heads=2, head_dim=64, block_size=block_size)
+    sharing = [(400, 1, 0), (400, 1, 390), (300, 2, 290), (395, 1, 150), (200, 1, 0), (384, 1, 384), (399, 9, 390)]
+    batches = SyntheticBatches([Span(*each) for each in sharing], block_size, torch.device("cpu"))
+    cache, attention, step = kernels.allocate(shape, batches.blocks), Attention(layer=0, scale=1 / 8), batches.step()
+    for batch in batches.history(), step:
+        qkv, plan = checks.random(len(batch.positions), (heads + 4) * 64), kernels.plan(batch, cache)
+        kernels.write_kv(qkv, attention, plan)
+    tasks, tiles, _ = plan_tiles(step, cache, 0, 0)
+    assert len(tasks) - 1 < len(tiles)
+    together = kernels.attend(qkv, attention, plan)
+    for index, (start, end) in enumerate(pairwise(step.query_starts.tolist())):
+        one = {name: getattr(step, name)[index : index + 1] for name in ("lengths", "seats")}
+        starts = torch.tensor([0, end - start], dtype=torch.int32)
+        unwritten = [torch.full_like(step.positions[start:end], -1)]  # or else the plan would clear a new block again
+        alone = replace(step, positions=step.positions[start:end], query_starts=starts, slots=unwritten, **one)
+        assert kernels.attend(qkv[start:end], attention, kernels.plan(alone, cache)).equal(together[start:end])
+
+
 @pytest.mark.parametrize("vocabulary", [7, 1000, 49152])
 def test_sampling_matches(vocabulary):
     assert ReferenceChecks(make_kernels()).sample(vocabulary) == 0
@@ -110,6 +134,13 @@ def test_sums_do_not_overflow_when_rows_and_weights_line_up(checks, spacing):
     torch.testing.assert_close(product, rows @ rows.T / 1e9, rtol=0.01 + clipped, atol=0)
 
 
+def test_groups_that_span_a_rows_whole_range_keep_their_scales(checks):
+    """Rotated, each row of the identity is its largest value and the negative of that."""
+    identity = torch.eye(64)
+    product = checks.kernels.linear(identity, checks.kernels.pack(Linear(identity)))
+    torch.testing.assert_close(product, identity, rtol=0, atol=0.1 if checks.options.quantization == "int4" else 0.02)
+
+
 def test_a_row_of_nan_harms_no_other(checks):
     x, matrix = checks.random(12, 64), checks.kernels.pack(Linear(checks.random(64, 64)))
     clean = checks.kernels.linear(x, matrix)
@@ -151,7 +182,8 @@ def test_a_replay_that_runs_out_of_memory_harms_no_later_call(monkeypatch, alloc
 
 
 def test_weight_bytes_are_those_packed(checks):
-    scales = 64 * 4 * 3 * (checks.options.quantization == "int4")
+    header_bytes = 1 if checks.kernels._arithmetic.operands == np.uint8 else 3
+    scales = 64 * 4 * header_bytes * (checks.options.quantization == "int4")
     packed = checks.kernels.pack(Linear(checks.random(64, 128))).panels.nbytes
     assert packed == 64 * 128 * checks.kernels.weight_bytes + scales
 

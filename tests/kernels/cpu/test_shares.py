@@ -17,9 +17,10 @@ LLAMA_8B = (4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)  # a layer's
 
 
 @numba.njit
-def dense_tiles(part, parts, rows, job):
+def dense_rows(part, parts, rows, job):
+    """Counted once for each panel that they meet."""
     group = share_of_all(part, parts, rows, job)
-    return group.end_task - group.first_task
+    return (group.end_task - group.first_task) * group.rows / np.ceil(group.rows / PANEL_ROWS)
 
 
 @numba.njit
@@ -36,9 +37,8 @@ def test_the_busiest_thread_has_little_more_of_a_layer_than_the_mean(rows, least
     matrices = [MatrixJob(panel_count=outputs // COLUMNS, inputs=inputs) for inputs, outputs in LLAMA_8B]
     jobs = [Projection(0, 0, NormJob(), each, 0, 0, each) for each in matrices]
     for parts in THREADS:
-        work = np.array(
-            [[dense_tiles(at, parts, rows, job) * job.matrix.inputs for at in range(parts)] for job in jobs]
-        )
+        work = np.array([[dense_rows(at, parts, rows, job) * job.matrix.inputs for at in range(parts)] for job in jobs])
+        assert work.sum(axis=1) == pytest.approx([rows * each.panel_count * each.inputs for each in matrices])
         assert work.mean(axis=1).sum() / work.max(axis=1).sum() >= least, parts
 
 
@@ -61,9 +61,9 @@ def test_bits_do_not_depend_on_the_threads_nor_on_how_many_tiles_meet_a_panel(mo
     x, linear = torch.randn(700, 1000), Linear(torch.randn(200, 1000))
     monkeypatch.setattr("inflight.kernels.cpu.primitives.threads._help", lambda *_: None)
     results = []
-    for threads, rows in (1, 1), (1, 700), (64, 700):
+    for threads, rows in (1, 1), (1, 700), (6, 700), (64, 700):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         kernels = choose_kernels(backend="cpu")
         matrix = kernels.pack(linear)
         results.append(torch.cat([kernels.linear(each, matrix) for each in x.split(rows)]))
-    assert results[0].equal(results[1]) and results[0].equal(results[2])
+    assert all(results[0].equal(each) for each in results[1:])

@@ -128,7 +128,7 @@ def _coded_for_int16(weight: Quantized) -> Panels:
 def _coded_for_bytes(rows: Tensor) -> Panels:
     """A group's scale is a whole number of its row's steps, at most 15. Rounding by half of it leaves a signed byte."""
     steps = (rows.abs().amax(dim=1, keepdim=True) / 119).clamp_(min=1e-20)
-    weight = round_to_int4(rows.div_(steps), INT4_GROUP, lambda scales: scales.add_(0.2).round_().clamp_(min=1))
+    weight = round_to_int4(rows.div_(steps), INT4_GROUP, lambda scales: scales.add_(0.2).round_().clamp_(1, 15))
     sums = weight.codes.unflatten(1, (-1, INT4_GROUP)).sum(dim=2, dtype=torch.int16) - INT4_GROUP * weight.zeros.short()
     stored = _in_groups(_in_nibbles(weight.codes), weight.zeros << 4 | weight.scales.byte(), None)
     return Panels(stored, steps, BYTE_OFFSET * (sums * weight.scales).sum(dim=1).int())
