@@ -1,10 +1,7 @@
-"""The time of single forward passes on the CPU, with the arithmetic and the memory traffic that each needs.
+"""The time of single forward passes on the CPU, with the arithmetic and the memory traffic that each needs."""
 
-python benchmarks/steps.py [int8]
-"""
-
+import argparse
 import statistics
-import sys
 import time
 from dataclasses import replace
 
@@ -56,7 +53,10 @@ def report(model, name: str, spans: list[Span]) -> None:
 
 
 if __name__ == "__main__":
-    model = load_model(ModelSettings(device="cpu", quantization=sys.argv[1] if len(sys.argv) > 1 else None))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("quantization", nargs="?", choices=["int8", "int4"])
+    parser.add_argument("--model", default=ModelSettings.model)
+    model = load_model(ModelSettings(device="cpu", **vars(parser.parse_args())))
     with model.kernels.active():
         for name, spans in STEPS.items():
             report(model, name, spans)
