@@ -26,7 +26,7 @@ from inflight.kernels.cpu.primitives.jobs import (
     encode,
 )
 from inflight.kernels.cpu.primitives.pointers import address, at, on_stack, per_word, pointer, start_of
-from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel, share_out
+from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel, share_out, tickets_of
 from inflight.kernels.cpu.products.experts import combine_rows, gather_pairs, route_rows, sort_pairs
 from inflight.kernels.cpu.products.linear import multiply_rows
 from inflight.kernels.cpu.products.operands import normalize_rows, prepare_rows, scale_rows
@@ -70,12 +70,12 @@ def run(
             grouping = projection.grouping
             if grouping.stack:
                 room = Scratch(grouping.operands, grouping.scales, grouping.surplus, room.private, room.private_bytes)
-            operands = pointer(room.operands, operand_type)
+            operands, stored = pointer(room.operands, operand_type), pointer(0, stored_type)
             in_parallel(team, prepare_rows, few, (rows * grouping.sources, projection, room, operands))
             if grouping.stack:
                 sort_pairs(rows, grouping)
                 in_parallel(team, gather_pairs, few, (rows, grouping, projection.matrix.depth // per_word(operands)))
-            in_parallel(team, multiply_rows, threads, (rows, projection, room, operands, pointer(0, stored_type)))
+            in_parallel(team, multiply_rows, threads, (team, rows, projection, room, operands, stored))
         elif code == ROUTING:
             in_parallel(team, route_rows, few, (rows, decode(job, Routing)))
         elif code == COMBINING:
@@ -88,16 +88,11 @@ def run(
             share_out(team, threads, separate.function, address(shared))
         elif code == NORMALIZING:
             in_parallel(team, normalize_rows, few, (rows, decode(job, Normalization)))
+        elif code == WRITING:
+            writing = decode(job, Writing)
+            paging = decode(at(start_of(encoded_pagings), writing.paging), Paging)
+            in_parallel(team, write_tokens, few, (rows, writing, paging, pointer(paging.cache, value_type)))
         else:
-            counter = on_stack(1, np.int64)
-            counter[0] = 0
-            if code == WRITING:
-                writing = decode(job, Writing)
-                paging = decode(at(start_of(encoded_pagings), writing.paging), Paging)
-                in_parallel(team, write_tokens, few, (rows, writing, paging, pointer(paging.cache, value_type)))
-            else:
-                attending = decode(job, Attending)
-                paging = decode(at(start_of(encoded_pagings), attending.paging), Paging)
-                in_parallel(
-                    team, attend_tiles, threads, (counter, attending, paging, pointer(paging.cache, value_type))
-                )
+            attending, tickets = decode(job, Attending), tickets_of(team, 0)
+            paging = decode(at(start_of(encoded_pagings), attending.paging), Paging)
+            in_parallel(team, attend_tiles, threads, (tickets, attending, paging, pointer(paging.cache, value_type)))

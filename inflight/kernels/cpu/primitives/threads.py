@@ -28,7 +28,7 @@ from inflight.kernels.cpu.primitives.pointers import I32, Pointer, at, call, sta
 Index = cgutils.intp_t
 Mailboxes = NDArray[np.int64]  # [threads, MAILBOX_WORDS]. The first is the caller's, and says whether more will come.
 MAILBOX_WORDS = 16  # two cache lines, which processors fetch together
-STATE, FUNCTION, DATA = range(3)
+STATE, FUNCTION, DATA, TICKETS = range(4)
 EMPTY, POSTED, TAKEN = range(3)
 EAGER_LOOKS = 20_000  # some microseconds, after which a waiting thread offers its core to others between looks
 IDLE_LOOKS = EAGER_LOOKS + 1_000  # some hundreds of microseconds, after which an idle helper goes to sleep
@@ -98,6 +98,8 @@ def _serve(mailboxes: Mailboxes, part: int, patience: int) -> None:
 
 @helper
 def share_out(mailboxes: Pointer, parts: int, function: int, data: int) -> None:
+    for part in range(parts):
+        tickets_of(mailboxes, part)[0] = 0
     for part in range(1, parts):
         mailbox = at(mailboxes, part * MAILBOX_WORDS)
         mailbox[FUNCTION], mailbox[DATA] = function, data
@@ -109,6 +111,12 @@ def share_out(mailboxes: Pointer, parts: int, function: int, data: int) -> None:
         looks = 0
         while _state(at(mailboxes, part * MAILBOX_WORDS)) != EMPTY:
             looks = _rest(looks)
+
+
+@inlined
+def tickets_of(mailboxes: Pointer, part: int) -> Pointer:
+    """A counter for `take_ticket`. Each part has one, which is 0 when the work is shared out."""
+    return at(mailboxes, part * MAILBOX_WORDS + TICKETS)
 
 
 @inlined

@@ -6,9 +6,9 @@ import numpy as np
 
 from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined
 from inflight.kernels.cpu.primitives.jobs import CodedTile, MatrixJob, Projection, Scratch
-from inflight.kernels.cpu.primitives.pointers import Pointer, address, at, on_stack, per_word, pointer
+from inflight.kernels.cpu.primitives.pointers import Pointer, address, at, on_stack, per_word, pointer, take_ticket
 from inflight.kernels.cpu.primitives.rows import fetch_row
-from inflight.kernels.cpu.primitives.threads import call_with, share
+from inflight.kernels.cpu.primitives.threads import call_with, share, tickets_of
 from inflight.kernels.cpu.primitives.tile import COLUMNS, TILE_SIZE
 from inflight.kernels.cpu.products.finishing import Finish, fetch_places, finish_tile
 from inflight.kernels.cpu.products.panel import (
@@ -25,6 +25,8 @@ PIECE_STEPS = (28 << 10) // (4 * LANES * STEP_VECTORS)  # so that a piece of a p
 RUN_TILES = 128  # the most that meet a panel at a time
 RUN_SUMS = RUN_TILES * TILE_SIZE
 FACTORS = 3 * COLUMNS  # of a panel
+NEIGHBOURS = 3  # whom a thread helps. Asking all of many threads would take longer than a small product
+ALL_TAKEN = -1 << 30  # in place of a share's next ticket, so that nobody else looks through it
 
 
 class TileRun(NamedTuple):
@@ -39,26 +41,55 @@ class TileRun(NamedTuple):
 
 @helper
 def multiply_rows(
-    part: int, parts: int, rows: int, job: Projection, scratch: Scratch, operands: Pointer, stored_type: Pointer
+    part: int,
+    parts: int,
+    team: Pointer,
+    rows: int,
+    job: Projection,
+    scratch: Scratch,
+    operands: Pointer,
+    stored: Pointer,
 ) -> None:
-    """A thread takes its share of the tiles panel by panel, so a panel comes from memory once."""
+    """A thread does its own share, and then helps with its neighbours': cores are seldom equally fast."""
     copy = pointer(scratch.private + part * scratch.private_bytes, np.int16)
+    for owner in range(part, part + min(1 + NEIGHBOURS, parts)):
+        tickets = tickets_of(team, owner % parts)
+        if tickets[0] >= 0:
+            _multiply_share(owner % parts, parts, tickets, rows, job, scratch, operands, stored, copy)
+            tickets[0] = ALL_TAKEN
+
+
+@inlined
+def _multiply_share(
+    part: int,
+    parts: int,
+    tickets: Pointer,
+    rows: int,
+    job: Projection,
+    scratch: Scratch,
+    operands: Pointer,
+    stored_type: Pointer,
+    copy: Pointer,
+) -> None:
+    """Panel by panel, so that a panel comes from memory once. Each run of tiles is done by whoever has its ticket."""
     scales, result, surplus = (
         pointer(scratch.scales, np.float32),
         pointer(job.result, np.float32),
         pointer(scratch.surplus, np.int32),
     )
-    cost, spent = cost_of_groups(job.grouping), 0
+    cost, spent, ticket, runs = cost_of_groups(job.grouping), 0, take_ticket(tickets), 0
     for number in range(job.grouping.matrices):
         if job.grouping.stack:
             group, spent = share_of_group(part, parts, job.grouping, number, cost, spent)
         else:
             group = share_of_all(part, parts, rows, job)
         matrix, tiles, task = group.matrix, ceil_div(group.rows, PANEL_ROWS), group.first_task
-        while task < group.end_task:
+        while task < group.end_task and ticket >= 0:
             panel, first = divmod(task, tiles)
             count = min(group.end_task - task, tiles - first, RUN_TILES)
-            task += count
+            task, runs = task + count, runs + 1
+            if runs <= ticket:
+                continue
             first_row, end_row = group.rows * first // tiles, group.rows * (first + count) // tiles
             run = TileRun(panel, group.first_row + first_row, end_row - first_row, count, task == group.end_task)
             factors = at(pointer(matrix.factors, np.float32), panel * FACTORS)
@@ -66,6 +97,7 @@ def multiply_rows(
             columns = matrix.outputs, panel * (COLUMNS >> matrix.gated), matrix.activation, matrix.gated
             finish = Finish(factors, scales, result, job.addend, job.grouping.order, *columns)
             _multiply_run(run, group, OperandRows(operands, matrix.depth, 0, surplus), stored_type, copy, finish)
+            ticket = take_ticket(tickets)
 
 
 @inlined
