@@ -11,7 +11,7 @@ import numpy as np
 from inflight.kernels.cpu.primitives.functions import SILU, activate
 from inflight.kernels.cpu.primitives.jit import LANES, helper, inlined
 from inflight.kernels.cpu.primitives.jobs import Recurring, StateStep, decode
-from inflight.kernels.cpu.primitives.pointers import Pointer, at, on_stack, pointer, prefetch, take_ticket
+from inflight.kernels.cpu.primitives.pointers import FIRST_LEVEL, Pointer, at, on_stack, pointer, prefetch, take_ticket
 from inflight.kernels.cpu.primitives.rows import load_until, normalize, scale_row, store_until, sum_of_squares
 from inflight.kernels.cpu.primitives.simd import Vector, fma, load, splat, store
 from inflight.kernels.states import COPY_AT, COPY_TABLES, DRAFTS, REPLAYED, UNIT_EPS
@@ -139,7 +139,7 @@ def _delta_rule(run: Pointer, tokens: int, cell: Pointer, keeps: bool, step: Sta
                 a = b = c = d = e = f = g = h = splat(0)  # four sums in turn, twice, which hides their latency
                 for row in range(key_dim):
                     if not token:
-                        prefetch(at(following, row * LANES))
+                        prefetch(at(following, row * LANES), FIRST_LEVEL)
                     updated = fma(correction, key[row], load(strip, row * LANES) * decay)
                     store(target, row * LANES, updated)
                     a, b, c, d = b, c, d, fma(updated, query[row], a)

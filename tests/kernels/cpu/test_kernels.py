@@ -67,12 +67,13 @@ def test_attention_matches(checks, heads, kv_heads, head_dim, block_size, option
     assert checks.attention(shape, attention, spans) <= 1
 
 
-@pytest.mark.parametrize(("heads", "block_size"), [(2, 16), (6, 16), (4, 5), (2, 48)])
-def test_reading_a_shared_prefix_once_changes_no_bit(checks, heads, block_size):
+@pytest.mark.parametrize(("heads", "block_size", "window"), [(2, 16, 0), (6, 16, 130), (4, 5, 0), (2, 48, 20)])
+def test_reading_a_shared_prefix_once_changes_no_bit(checks, heads, block_size, window):
     kernels, shape = checks.kernels, CacheShape(layers=1, heads=heads, kv_heads=2, head_dim=64, block_size=block_size)
     sharing = [(400, 1, 0), (400, 1, 390), (300, 2, 290), (395, 1, 150), (200, 1, 0), (384, 1, 384), (399, 9, 390)]
     batches = SyntheticBatches([Span(*each) for each in sharing], block_size, torch.device("cpu"))
-    cache, attention, step = kernels.allocate(shape, batches.blocks), Attention(layer=0, scale=1 / 8), batches.step()
+    cache, step = kernels.allocate(shape, batches.blocks), batches.step()
+    attention = Attention(layer=0, scale=1 / 8, window=window, sinks=checks.random(heads) if heads == 6 else None)
     for batch in batches.history(), step:
         qkv, plan = checks.random(len(batch.positions), (heads + 4) * 64), kernels.plan(batch, cache)
         kernels.write_kv(qkv, attention, plan)

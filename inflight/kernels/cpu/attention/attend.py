@@ -22,6 +22,7 @@ from inflight.kernels.cpu.primitives.functions import LOG2_E, exp2, tanh
 from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined
 from inflight.kernels.cpu.primitives.jobs import Attending, Paging
 from inflight.kernels.cpu.primitives.pointers import (
+    FIRST_LEVEL,
     Pointer,
     at,
     moved,
@@ -131,14 +132,18 @@ def _do_task(ticket: int, next_ticket: int, job: Attending, paging: Paging, cach
     for row in range(next_tile[0], next_tile[0] + next_tile[1]):
         fetch_row(_query(*_token_and_head(row, next_head, paging), job, paging), paging.head_dim)
     cache = moved(cache, (job.layer * paging.kv_heads + head) * paging.head_stride)
-    for index in range(first_tile - (shared > 0), end_tile):  # the shared lanes come first
-        tile, some, first, end = at(tiles, 4 * max(index, first_tile)), queries, 0, shared
+    earliest = shared  # a layer may have a window though its cache group has none
+    for row in range(rows):
+        earliest = min(earliest, queries.firsts[row])
+    # One turn for each tile, after one in which all the rows meet the shared lanes. `_attend` is too large to repeat.
+    for index in range(first_tile - (shared > 0), end_tile):
+        tile, some, first, end = at(tiles, 4 * max(index, first_tile)), queries, earliest // SEGMENT * SEGMENT, shared
         if index >= first_tile:
             some = _some(queries, tile[0] - first_row, tile[1])
             first, end = max(shared, some.firsts[0] // SEGMENT * SEGMENT), some.ends[some.rows - 1]
         following = Following(at(offsets, next_tile[2]), (next_head - head) * paging.head_stride)
         if index + 1 < end_tile:
-            following = Following(at(offsets, tiles[4 * index + 6] + shared // LANES), 0)
+            following = Following(at(offsets, at(tiles, 4 * (index + 1))[2] + shared // LANES), 0)
         _attend(some, cache, at(offsets, tile[2]), first, ceil_div(end, LANES) * LANES, following)
     for row in range(rows):
         result, factor = pointer(job.result, np.float32), np.float32(1) / total(load(queries.totals, row * LANES))
@@ -253,7 +258,7 @@ def _gather_scales(scales: Pointer, panel: Pointer, later_panel: Pointer) -> Non
     store(scales, SEGMENT, if_at_least(0, key_scales, -np.inf, load(stored, LANES)))
     store(scales, 2 * SEGMENT, load(stored, 2 * LANES))
     for index in range(0, SCALES * LANES, LANES):
-        prefetch(at(pointer(later_panel, np.float32), index))
+        prefetch(at(pointer(later_panel, np.float32), index), FIRST_LEVEL)
 
 
 @inlined

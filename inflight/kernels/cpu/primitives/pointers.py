@@ -100,9 +100,12 @@ def on_stack(typing: Any, count: Any, element: Any) -> Any:
     return types.CPointer(element.dtype)(count, element), emit
 
 
-@intrinsic
-def prefetch(typing: Any, start: Any) -> Any:
-    return types.void(start), lambda context, builder, _, args: emit_prefetch(builder, args[0], FIRST_LEVEL)
+@intrinsic(prefer_literal=True)
+def prefetch(typing: Any, start: Any, locality: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, args[0], locality.literal_value)
+
+    return types.void(start, locality), emit
 
 
 @intrinsic

@@ -7,7 +7,7 @@ import numpy as np
 from inflight.kernels.cpu.primitives.functions import absolute
 from inflight.kernels.cpu.primitives.jit import CACHE_LINE, LANES, helper, inlined
 from inflight.kernels.cpu.primitives.jobs import NormJob
-from inflight.kernels.cpu.primitives.pointers import Pointer, at, per_word, pointer, prefetch
+from inflight.kernels.cpu.primitives.pointers import FIRST_LEVEL, Pointer, at, per_word, pointer, prefetch
 from inflight.kernels.cpu.primitives.simd import (
     Vector,
     fma,
@@ -45,7 +45,7 @@ def store_until(start: Pointer, index: int, end: int, values: Vector) -> None:
 @inlined
 def fetch_row(row: Pointer, width: int) -> None:
     for index in range(0, width, CACHE_LINE // 4 * per_word(row)):
-        prefetch(at(row, index))
+        prefetch(at(row, index), FIRST_LEVEL)
 
 
 @inlined

@@ -3,9 +3,10 @@
 A code is widened to the integer that a plain panel would hold, with its group's scale already in it. So a row is still
 one exact sum, and all that follows is as in `panel.py`.
 
-A panel is a run of groups. Each has COLUMNS scales as int16, then as many zeros as bytes if its codes are integers, and
-then its codes. Rows of int16 meet `level * UNIT * scale / 2^15`, rounded. Rows of bytes, which only the weights of
-`--quantization int4` see, meet `(code - zero) * scale`. There a scale is the low half of its zero's byte.
+A panel is a run of groups, each a header and then its codes. Rows of int16 meet `level * UNIT * scale / 2^15`, rounded.
+Their header has COLUMNS scales as int16, then as many zeros as bytes if the codes are integers. Rows of bytes, which
+only the weights of `--quantization int4` see, meet `(code - zero) * scale`. Their header has a byte for each column:
+its zero above its scale.
 """
 
 from collections.abc import Callable

@@ -11,6 +11,8 @@ from inflight.kernels.cpu.primitives.rows import fetch_row, load_until, store_un
 from inflight.kernels.cpu.primitives.simd import Vector, fma, load
 from inflight.kernels.cpu.primitives.tile import COLUMNS
 
+FACTORS = 3 * COLUMNS  # of a panel: its columns' scales, biases and surpluses
+
 
 class Finish(NamedTuple):
     """For one panel. If it is gated, it holds gates in its first half and the values that they gate in its second."""

@@ -10,7 +10,7 @@ from inflight.kernels.cpu.primitives.pointers import Pointer, address, at, on_st
 from inflight.kernels.cpu.primitives.rows import fetch_row
 from inflight.kernels.cpu.primitives.threads import call_with, share, tickets_of
 from inflight.kernels.cpu.primitives.tile import COLUMNS, TILE_SIZE
-from inflight.kernels.cpu.products.finishing import Finish, fetch_places, finish_tile
+from inflight.kernels.cpu.products.finishing import FACTORS, Finish, fetch_places, finish_tile
 from inflight.kernels.cpu.products.panel import (
     AHEAD_BYTES,
     PANEL_ROWS,
@@ -24,7 +24,6 @@ from inflight.kernels.cpu.products.shares import RowGroup, cost_of_groups, share
 PIECE_STEPS = (28 << 10) // (4 * LANES * STEP_VECTORS)  # so that a piece of a panel stays in the L1 cache
 RUN_TILES = 128  # the most that meet a panel at a time
 RUN_SUMS = RUN_TILES * TILE_SIZE
-FACTORS = 3 * COLUMNS  # of a panel
 NEIGHBOURS = 3  # whom a thread helps. Asking all of many threads would take longer than a small product
 ALL_TAKEN = -1 << 30  # in place of a share's next ticket, so that nobody else looks through it
 

@@ -11,6 +11,7 @@ from inflight.kernels.cpu.primitives.pointers import Pointer, at, per_word, poin
 from inflight.kernels.cpu.primitives.rows import scale_row
 from inflight.kernels.cpu.primitives.threads import Mailboxes, in_parallel, share
 from inflight.kernels.cpu.primitives.tile import COLUMNS, VECTORS
+from inflight.kernels.cpu.products.finishing import FACTORS
 from inflight.kernels.cpu.products.operands import pad_and_rotate
 from inflight.kernels.cpu.products.panel import TEN_BITS
 
@@ -59,7 +60,7 @@ def _look_up_share(
             else:
                 values[index] = pointer(start, stored_type)[vector * LANES * size + place]
         pad_and_rotate(values, values, width, width, size > 1)
-        scale = pointer(matrix.factors, np.float32)[panel * 3 * COLUMNS + column]
+        scale = pointer(matrix.factors, np.float32)[panel * FACTORS + column]
         scale_row(at(result, row * matrix.inputs), values, matrix.inputs, scale)
 
 

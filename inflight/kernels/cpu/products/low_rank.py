@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from inflight.kernels.cpu.primitives.jit import LANES, ceil_div, helper, inlined
 from inflight.kernels.cpu.primitives.jobs import AdapterStep, Adapting, decode
-from inflight.kernels.cpu.primitives.pointers import Pointer, at, emit_load, on_stack, pointer, prefetch
+from inflight.kernels.cpu.primitives.pointers import SECOND_LEVEL, Pointer, at, emit_load, on_stack, pointer, prefetch
 from inflight.kernels.cpu.primitives.rows import load_until, store_until
 from inflight.kernels.cpu.primitives.simd import FLOATS, INTS, fma, splat, total, vector
 from inflight.kernels.cpu.primitives.threads import share
@@ -108,8 +108,8 @@ def _expand(result: Four, inner: Pointer, b: Pointer, rank: int, columns: int, a
 
 @inlined
 def _fetch(start: Pointer) -> None:
-    prefetch(start)
-    prefetch(at(start, 2 * LANES))
+    prefetch(start, SECOND_LEVEL)
+    prefetch(at(start, 2 * LANES), SECOND_LEVEL)
 
 
 @inlined

@@ -28,7 +28,7 @@ class RowGroup(NamedTuple):
 
 @inlined
 def share_of_all(part: int, parts: int, rows: int, job: Projection) -> RowGroup:
-    """Many rows are cut into bands, whose threads read only the rows that they wrote, from their own caches."""
+    """Many rows are cut into bands, so that a thread mostly reads rows that it wrote, from its own cache."""
     bands = max(min(rows // BAND_ROWS, parts), 1)
     while parts % bands:
         bands -= 1
