@@ -57,27 +57,25 @@ def test_experts_of_uneven_popularity_are_divided_evenly(tokens):
         assert work.mean() / work.max() >= 0.97, parts
 
 
+def products_on(threads, linear, inputs, monkeypatch):
+    monkeypatch.setattr("inflight.kernels.cpu.primitives.threads.cpu_quota", lambda: threads)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    kernels = choose_kernels(backend="cpu")
+    matrix = kernels.pack(linear)
+    return torch.cat([kernels.linear(x, matrix) for x in inputs])
+
+
 def test_bits_do_not_depend_on_the_threads_nor_on_how_many_tiles_meet_a_panel(monkeypatch):
     x, linear = torch.randn(700, 1000), Linear(torch.randn(200, 1000))
     monkeypatch.setattr("inflight.kernels.cpu.primitives.threads._help", lambda *_: None)
-    monkeypatch.setattr("inflight.kernels.cpu.primitives.threads.cpu_quota", lambda: 64)
-    results = []
-    for threads, rows in (1, 1), (1, 700), (6, 700), (64, 700):
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        kernels = choose_kernels(backend="cpu")
-        matrix = kernels.pack(linear)
-        results.append(torch.cat([kernels.linear(each, matrix) for each in x.split(rows)]))
+    cases = (1, 1), (1, 700), (6, 700), (64, 700)
+    results = [products_on(threads, linear, x.split(rows), monkeypatch) for threads, rows in cases]
     assert all(results[0].equal(each) for each in results[1:])
 
 
 def test_threads_that_race_for_each_others_shares_leave_no_tile_out(monkeypatch):
     """There are more threads than cores here, so they come at all times and are interrupted anywhere."""
-    monkeypatch.setattr("inflight.kernels.cpu.primitives.threads.cpu_quota", lambda: 64)
     torch.manual_seed(0)
-    linear, inputs, results = Linear(torch.randn(3000, 256)), [torch.randn(rows, 256) for rows in (1, 23, 200) * 20], []
-    for threads in 1, 2, 5:
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        kernels = choose_kernels(backend="cpu")
-        matrix = kernels.pack(linear)
-        results.append(torch.cat([kernels.linear(x, matrix) for x in inputs]))
+    linear, inputs = Linear(torch.randn(3000, 256)), [torch.randn(rows, 256) for rows in (1, 23, 200) * 20]
+    results = [products_on(threads, linear, inputs, monkeypatch) for threads in (1, 2, 5)]
     assert all(results[0].equal(each) for each in results[1:])

@@ -47,14 +47,14 @@ def multiply_rows(
     job: Projection,
     scratch: Scratch,
     operands: Pointer,
-    stored: Pointer,
+    stored_type: Pointer,
 ) -> None:
     """A thread does its own share, and then helps with its neighbours': cores are seldom equally fast."""
     copy = pointer(scratch.private + part * scratch.private_bytes, np.int16)
     for owner in range(part, part + min(1 + NEIGHBOURS, parts)):
         tickets = tickets_of(team, owner % parts)
         if tickets[0] >= 0:
-            _multiply_share(owner % parts, parts, tickets, rows, job, scratch, operands, stored, copy)
+            _multiply_share(owner % parts, parts, tickets, rows, job, scratch, operands, stored_type, copy)
             tickets[0] = ALL_TAKEN
 
 

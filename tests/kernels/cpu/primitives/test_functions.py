@@ -6,16 +6,15 @@ import pytest
 
 from inflight.kernels.cpu.primitives.functions import SMALLEST_POWER, exp2
 from inflight.kernels.cpu.primitives.jit import LANES
-from inflight.kernels.cpu.primitives.pointers import pointer
+from inflight.kernels.cpu.primitives.pointers import start_of
 from inflight.kernels.cpu.primitives.simd import load, store
 
 
 @numba.njit
 def powers_of_two(x, rough):
     result = np.empty_like(x)
-    given, written = pointer(x.ctypes.data, np.float32), pointer(result.ctypes.data, np.float32)
     for index in range(0, len(x), LANES):
-        store(written, index, exp2(load(given, index), rough))
+        store(start_of(result), index, exp2(load(start_of(x), index), rough))
     return result
 
 
